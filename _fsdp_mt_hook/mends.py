@@ -1,0 +1,105 @@
+"""The mends that can't wait for the user dir. Each takes the module that was just imported."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import os
+import pkgutil
+from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from _fsdp_mt_hook.options import FsdpOptions
+
+
+def user_dir() -> str:
+    """The path for fairseq's `--user-dir`, found without importing the plugin."""
+    spec = importlib.util.find_spec("fairseq_plugins")
+    if spec is None or spec.origin is None:
+        raise ImportError("The package fairseq_plugins is missing. Install fsdp-mt again.")
+    return os.path.dirname(spec.origin)
+
+
+def scan_plugins_by_import(plugins: Any) -> None:
+    """Hydra 1.0 loads its plugins with `find_module`, which Python 3.12 removed."""
+    loader = SimpleNamespace(load_module=importlib.import_module)
+    finder = SimpleNamespace(find_module=lambda name: loader)
+
+    def walk_packages(**where: Any) -> Iterator[tuple[Any, str, bool]]:
+        return ((finder, info.name, info.ispkg) for info in pkgutil.walk_packages(**where))
+
+    if _is_hydra_1_0():
+        plugins.pkgutil = SimpleNamespace(walk_packages=walk_packages)
+
+
+def report_real_cause(utils: Any) -> None:
+    """Hydra 1.0's traceback printer crashes on Python 3.10+, and hides the job's own error."""
+    from hydra.errors import CompactHydraException
+
+    report_briefly = utils.run_and_report
+
+    def run_and_report(job: Callable[[], Any]) -> Any:
+        try:
+            return job()
+        except CompactHydraException as error:
+            return report_briefly(functools.partial(_raise, error))
+
+    if _is_hydra_1_0():
+        utils.run_and_report = run_and_report
+
+
+def add_fsdp_node(initialize: Any) -> None:
+    """Let Hydra recipes set `fsdp.*`, and name the plugin as `${fsdp_mt:user_dir}`."""
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import OmegaConf
+
+    stock_init = initialize.hydra_init
+    schema = dataclasses.make_dataclass(
+        "FairseqConfig",
+        [("fsdp", FsdpOptions, dataclasses.field(default_factory=FsdpOptions))],
+        bases=(initialize.FairseqConfig,),
+    )
+
+    @functools.wraps(stock_init)
+    def hydra_init(cfg_name: str = "config") -> None:
+        stock_init(cfg_name)
+        ConfigStore.instance().store(name=cfg_name, node=schema)
+
+    initialize.hydra_init = hydra_init
+    if OmegaConf.get_resolver("fsdp_mt") is None:
+        OmegaConf.register_resolver("fsdp_mt", lambda key: {"user_dir": user_dir}[key]())
+
+
+def load_plugin_before_launch(utils: Any) -> None:
+    """Under Hydra, fairseq reads the user dir only in the ranks: too late to change the launch."""
+    stock_call_main = utils.call_main
+
+    @functools.wraps(stock_call_main)
+    def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> Any:
+        if _names_our_user_dir(cfg):
+            importlib.import_module("fairseq.utils").import_user_module(cfg.common)
+            if utils.call_main is not call_main:  # the plugin has just put its own in place
+                return utils.call_main(cfg, main, **kwargs)
+        elif cfg.get("fsdp") not in (None, dataclasses.asdict(FsdpOptions())):
+            raise SystemExit(
+                "fsdp-mt: fsdp.* options are set, but common.user_dir does not name the plugin. "
+                "Set it to the output of `fsdp-mt user-dir`."
+            )
+        return stock_call_main(cfg, main, **kwargs)
+
+    utils.call_main = call_main
+
+
+def _names_our_user_dir(cfg: Any) -> bool:
+    path = cfg.common.user_dir
+    return bool(path) and os.path.realpath(path) == os.path.realpath(user_dir())
+
+
+def _is_hydra_1_0() -> bool:
+    hydra: ModuleType = importlib.import_module("hydra")
+    return bool(hydra.__version__.startswith("1.0."))
+
+
+def _raise(error: BaseException) -> None:
+    raise error

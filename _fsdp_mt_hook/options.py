@@ -1,0 +1,44 @@
+"""The `fsdp` config node. It lives here because Hydra needs it before any user dir is read."""
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+
+@dataclass
+class FsdpOptions:
+    """Each field's metadata holds the arguments of its command-line flag."""
+
+    freeze: Optional[str] = field(
+        default=None,
+        metadata={
+            "flag": "--freeze",
+            "metavar": "REGEX",
+            "help": "do not train the parameters in whose name this pattern is found",
+        },
+    )
+    recompute_policy: Optional[str] = field(
+        default=None,
+        metadata={
+            "flag": "--recompute-policy",
+            "metavar": "POLICY",
+            "help": "all, every:N (every N-th layer) or selective (keep the matrix products); "
+            "implies --checkpoint-activations",
+        },
+    )
+    trace: bool = field(
+        default=False,
+        metadata={
+            "flag": "--fsdp-trace",
+            "action": "store_true",
+            "help": "log each FSDP state transition and collective, on every rank",
+        },
+    )
+    timeout: float = field(
+        default=1800.0,
+        metadata={
+            "flag": "--fsdp-timeout",
+            "type": float,
+            "metavar": "SECONDS",
+            "help": "end the job when a rank has waited this long for the others",
+        },
+    )

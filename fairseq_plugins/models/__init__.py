@@ -1,0 +1,3 @@
+from fairseq_plugins.models import architectures
+
+__all__ = ["architectures"]

@@ -1,0 +1,54 @@
+"""Lets a Hydra node configure a model that is written for flags, presets included."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from fsdp_mt.errors import OptionError, suggest
+
+_ACCEPTED: dict[type, Any] = {bool: bool, int: int, float: int | float}
+
+
+def complete_node(
+    node: DictConfig, model_class: Any, architecture: Callable[[argparse.Namespace], None]
+) -> None:
+    """Check the node's keys against the model's flags, and fill in the architecture's defaults.
+
+    `encoder.layers`, as in fairseq's dataclass, and `encoder_layers` are the same key.
+    """
+    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)
+    model_class.add_args(parser)
+    types: dict[str, Any] = {"decoder_input_dim": int}  # which presets set, but no flag does
+    for action in parser._actions:
+        is_switch = isinstance(action, argparse._StoreConstAction)
+        types[action.dest] = bool if is_switch else action.type
+
+    given = flatten(OmegaConf.to_container(node, resolve=True))
+    args = argparse.Namespace(_name=given.pop("_name", None))
+    for key, value in given.items():
+        if key not in types:
+            raise OptionError(f"There is no option model.{key}.{suggest(key, types)}")
+        if value is not None and not isinstance(value, _ACCEPTED.get(types[key], object)):
+            raise OptionError(f"model.{key} takes {types[key].__name__} values, not {value!r}.")
+        setattr(args, key, value)
+    architecture(args)
+    # fairseq's trainer compares this with 0, and a node gives None for a key that it lacks.
+    vars(args).setdefault("base_layers", 0)
+
+    with open_dict(node):
+        for key in set(node) - set(vars(args)):
+            del node[key]
+        node.update(vars(args))
+
+
+def flatten(options: dict[str, Any]) -> dict[str, Any]:
+    """Turn `{"encoder": {"layers": 2}}` into `{"encoder_layers": 2}`. Later keys win."""
+    flat: dict[str, Any] = {}
+    for key, value in options.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}_{inner}": item for inner, item in value.items()}
+        else:
+            flat[key] = value
+    return flat

@@ -1,0 +1,43 @@
+"""Adds the flags of the `fsdp` node, and frees `--bf16` from TPUs."""
+
+import argparse
+import dataclasses
+import sys
+from typing import Any
+
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf as stock_convert
+from fairseq.options import parse_args_and_arch as stock_parse
+from omegaconf import DictConfig, open_dict
+
+from _fsdp_mt_hook.options import FsdpOptions
+
+_FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}
+
+
+def parse_args_and_arch(
+    parser: argparse.ArgumentParser, input_args: list[str] | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """fairseq has no place for a plugin's general flags, and takes `--bf16` to mean `--tpu`."""
+    known = parser._option_string_actions
+    if "--max-update" in known and "--fsdp-trace" not in known:
+        group = parser.add_argument_group("fsdp-mt")
+        for dest, field in _FIELDS.items():
+            settings = dict(field.metadata)
+            group.add_argument(settings.pop("flag"), dest=dest, default=field.default, **settings)
+
+    words = set(sys.argv[1:] if input_args is None else input_args)
+    if {"--fp16", "--bf16"} <= words:
+        raise SystemExit("fsdp-mt: --fp16 and --bf16 exclude each other. Keep one.")
+    parsed = stock_parse(parser, input_args, *args, **kwargs)
+    namespace = parsed[0] if isinstance(parsed, tuple) else parsed
+    if getattr(namespace, "bf16", False) and "--tpu" not in words:
+        namespace.tpu = False
+    return parsed
+
+
+def convert_namespace_to_omegaconf(args: argparse.Namespace) -> DictConfig:
+    """fairseq carries over only the flags of its own nodes."""
+    cfg = stock_convert(args)
+    with open_dict(cfg):
+        cfg.fsdp = {field.name: getattr(args, dest, field.default) for dest, field in _FIELDS.items()}
+    return cfg

@@ -1,0 +1,165 @@
+"""Composes a Hydra recipe with its overrides, and trains it."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fairseq import models
+from fairseq.dataclass.initialize import add_defaults, hydra_init
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.experimental import compose, initialize_config_dir
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from fairseq_plugins.models.flat_options import complete_node, flatten
+from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.training.launch import launch
+from fsdp_mt.errors import OptionError, suggest
+
+# The nodes whose keys depend on the `_name` in them.
+_COMPONENTS = ("task", "model", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
+
+
+def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
+    """The full config. Unlike in Hydra, any valid key can be set without `+`, and no other."""
+    try:
+        return _compose(recipe, overrides)
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise OptionError(f"Can't compose {recipe.name}: {_reason(error)}") from error
+
+
+def _compose(recipe: Path, overrides: Sequence[str]) -> DictConfig:
+    parsed = [_parse(override) for override in overrides]
+    for_hydra = [o for o in parsed if o.is_delete() or (recipe.parent / o.key_or_group).is_dir()]
+    values = [(o.key_or_group, _value(o)) for o in parsed if o not in for_hydra]
+
+    hydra_init(recipe.stem)
+    GlobalHydra.instance().clear()
+    with initialize_config_dir(str(recipe.parent.resolve())):
+        cfg = compose(recipe.stem, [override.input_line for override in for_hydra])
+    OmegaConf.set_struct(cfg, False)
+    if OmegaConf.is_missing(cfg, "model"):
+        cfg.model = {}
+
+    # `optimizer=adam` is short for `optimizer._name=adam`. Names go first, as they decide the keys.
+    values = [(f"{key}._name" if key in _COMPONENTS else key, value) for key, value in values]
+    for key, value in values:
+        if key.endswith("._name") or key.startswith("model."):
+            _set_freely(cfg, key, value)
+    _complete_components(cfg)
+    for key, value in values:
+        if not key.startswith("model."):
+            _set_known(cfg, key, value)
+    return OmegaConf.create(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
+
+
+def _parse(override: str) -> Any:
+    parser = OverridesParser.create()
+    key, equals, text = override.partition("=")
+    try:
+        return parser.parse_overrides([override])[0]
+    except HydraException:
+        if not equals or text.startswith(("[", "{", "'", '"')):
+            raise OptionError(f"Can't read the override {override!r}. Write KEY=VALUE.") from None
+    # Hydra's grammar has no place for much that paths and patterns hold, unless it is quoted.
+    quoted = text.replace("'", r"\'")
+    return parser.parse_overrides([f"{key}='{quoted}'"])[0]
+
+
+def _value(override: Any) -> Any:
+    """A comma would ask Hydra for one run a value. Here it is part of the text: en-de,en-fr."""
+    if override.is_sweep_override():
+        return override.input_line.partition("=")[2]
+    return override.value()
+
+
+def _set_freely(cfg: DictConfig, key: str, value: Any) -> None:
+    component, _, rest = key.partition(".")
+    if component not in _COMPONENTS:
+        raise OptionError(f"There is no option {key}.{suggest(component, _COMPONENTS)}")
+    node = OmegaConf.to_container(cfg[component]) if cfg[component] else {}
+    if component == "model" and node.get("_name") not in models.MODEL_DATACLASS_REGISTRY:
+        cfg.model = flatten(node) | {rest.replace(".", "_"): value}
+    else:
+        cfg[component] = node
+        with open_dict(cfg[component]):
+            OmegaConf.update(cfg[component], rest, value, merge=True)
+
+
+def _complete_components(cfg: DictConfig) -> None:
+    from fairseq.registry import REGISTRIES
+    from fairseq.tasks import TASK_DATACLASS_REGISTRY
+
+    known = {name: registry["dataclass_registry"] for name, registry in REGISTRIES.items()}
+    known |= {"task": TASK_DATACLASS_REGISTRY, "model": models.ARCH_MODEL_REGISTRY}
+    for component in ("task", "model", "criterion", "optimizer", "lr_scheduler"):
+        name = cfg[component].get("_name") if cfg[component] else None
+        if name is None:
+            raise OptionError(f"The recipe chooses no {component}. Set {component}._name.")
+        if name not in known[component]:
+            hint = suggest(name, known[component])
+            raise OptionError(f"There is no {component} {name!r} that a recipe can use.{hint}")
+    name = cfg.model._name
+    if models.ARCH_MODEL_NAME_REGISTRY[name] not in models.MODEL_DATACLASS_REGISTRY:
+        complete_node(cfg.model, models.ARCH_MODEL_REGISTRY[name], models.ARCH_CONFIG_REGISTRY[name])
+    add_defaults(cfg)
+
+
+def _set_known(cfg: DictConfig, key: str, value: Any) -> None:
+    known = list(_keys(OmegaConf.to_container(cfg)))
+    if key not in known:
+        same_leaf = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+        hint = f" Did you mean {same_leaf[0]}?" if same_leaf else suggest(key, known)
+        raise OptionError(f"There is no option {key}.{hint}")
+    if OmegaConf.is_list(OmegaConf.select(cfg, key, throw_on_missing=False)) and isinstance(
+        value, int | float
+    ):
+        value = [value]  # optimization.lr=0.001
+    try:
+        OmegaConf.update(cfg, key, value, merge=False)
+    except OmegaConfBaseException as error:
+        raise OptionError(f"{key} can't be {value!r}: {_reason(error)}") from error
+
+
+def _keys(node: dict[str, Any], prefix: str = "") -> Any:
+    for key, value in node.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{key}.")
+
+
+def _reason(error: BaseException) -> str:
+    """The innermost cause, without OmegaConf's lines of details."""
+    text = str(error.__cause__ or error)
+    return " ".join(text.split("\n\tfull_key")[0].split())
+
+
+def train(cfg: DictConfig) -> None:
+    """What `fairseq-hydra-train` does with a config, but with a shorter log."""
+    OmegaConf.set_struct(cfg, True)
+    check_run(cfg)
+    launch(cfg, _train_on_rank)
+
+
+def _train_on_rank(cfg: DictConfig) -> None:
+    from fairseq_cli import train as fairseq_train
+
+    logging.basicConfig(
+        format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        level=logging.WARNING if cfg.distributed_training.distributed_rank else logging.INFO,
+        stream=sys.stdout,
+        force=True,
+    )
+    # fairseq logs the whole config and model as objects, and every step of making batches.
+    fairseq_train.logger.addFilter(
+        lambda record: isinstance(record.msg, str) and not record.msg.startswith("num. ")
+    )
+    for name in ("fairseq.data", "fairseq.tasks", "fairseq.trainer", "fairseq.utils"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    fairseq_train.main(cfg)

@@ -1,0 +1,3 @@
+from fairseq_plugins.tasks import translation
+
+__all__ = ["translation"]

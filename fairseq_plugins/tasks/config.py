@@ -1,0 +1,116 @@
+"""The options of `fsdp_translation`: those of `translation_multi_simple_epoch`, as a dataclass."""
+
+import ast
+import os
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Optional
+
+from fairseq.dataclass import FairseqDataclass
+from omegaconf import II, OmegaConf
+
+from fsdp_mt.errors import OptionError
+
+
+def _option(default: Any, text: str, **metadata: str) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+@dataclass
+class FsdpTranslationConfig(FairseqDataclass):
+    """A field of type Any takes a flag's text, or a list or mapping from YAML."""
+
+    data: Optional[str] = _option(None, "data folder, or several shards of it joined by ':'")
+    lang_pairs: Any = _option(None, "directions, like en-de,en-fr (default: all in the data)")
+    source_lang: Optional[str] = _option(None, "language to translate from", argparse_alias="-s")
+    target_lang: Optional[str] = _option(None, "language to translate into", argparse_alias="-t")
+
+    langs: Any = _option(None, "all languages, in the order of their tokens")
+    lang_dict: Optional[str] = _option(None, "file that lists --langs, one a line")
+    source_dict: Optional[str] = _option(None, "dictionary of all source languages")
+    target_dict: Optional[str] = _option(None, "dictionary of all target languages")
+    fixed_dictionary: Optional[str] = _option(None, "dictionary of all languages")
+
+    encoder_langtok: Optional[str] = _option(None, "start sources with the src or tgt token")
+    decoder_langtok: bool = _option(False, "start targets with their language's token")
+    lang_tok_style: str = _option("multilingual", "multilingual (__de__) or mbart ([de])")
+    lang_tok_replacing_bos_eos: bool = _option(False, "put language tokens in place of BOS and EOS")
+    langtoks: Any = _option(None, "tokens by kind of data, like {'mined': ('src.mined', 'tgt')}")
+    langtoks_specs: Any = _option("main", "kinds of data that have language tokens of their own")
+    keep_inference_langtok: bool = _option(False, "leave language tokens in generated text")
+    enable_lang_ids: bool = _option(False, "add language numbers to each batch")
+
+    sampling_method: str = _option("concat", "concat, uniform, temperature or RoundRobin")
+    sampling_temperature: float = _option(1.5, "1 samples by size, and higher values more evenly")
+    sampling_weights: Any = _option(None, "weights by corpus, like {'main:en-de': 0.8}")
+    sampling_weights_from_file: Optional[str] = _option(None, "JSON file of --sampling-weights")
+    virtual_epoch_size: Optional[int] = _option(None, "sentence pairs in an epoch")
+    virtual_data_size: Optional[int] = _option(None, "sentence pairs in a pass over all corpora")
+    upsample_primary: int = _option(1, "times to repeat train, against train1, train2 and so on")
+    extra_data: Any = _option(None, "more folders by kind of data, like {'mined': 'DIR'}")
+    extra_lang_pairs: Any = _option(None, "their directions, like {'mined': 'en-de,en-fr'}")
+    enable_reservsed_directions_shared_datasets: bool = _option(
+        False, "load a corpus once for both of its directions"
+    )
+
+    max_source_positions: int = _option(1024, "longest source, in tokens")
+    max_target_positions: int = _option(1024, "longest target, in tokens")
+    truncate_source: bool = _option(False, "cut longer sources instead of skipping them")
+    left_pad_source: Any = _option("True", "pad sources on the left: True or False")
+    left_pad_target: Any = _option("False", "pad targets on the left: True or False")
+    load_alignments: bool = _option(False, "load word alignments with the data")
+
+    seed: int = II("common.seed")
+    dataset_impl: Any = II("dataset.dataset_impl")
+    train_subset: str = II("dataset.train_subset")
+    path: Optional[str] = II("common_eval.path")
+
+
+_CHOICES = {
+    "encoder_langtok": (None, "src", "tgt"),
+    "lang_tok_style": ("multilingual", "mbart"),
+    "sampling_method": ("concat", "uniform", "temperature", "RoundRobin"),
+}
+
+
+def to_stock_args(cfg: Any) -> Namespace:
+    """The options as the stock task's own parser would have left them."""
+    node = cfg if OmegaConf.is_config(cfg) else OmegaConf.structured(cfg)
+    args = Namespace(**OmegaConf.to_container(node, resolve=True, enum_to_str=True))
+    args.dataset_impl = args.dataset_impl and str(args.dataset_impl)
+    for name in ("data", "lang_pairs"):
+        value = getattr(args, name)
+        if isinstance(value, str) and os.path.isfile(value):
+            setattr(args, name, Path(value).read_text(encoding="utf-8").strip())
+    for name in ("lang_pairs", "langs", "langtoks_specs"):
+        if isinstance(value := getattr(args, name), str):
+            setattr(args, name, [item.strip() for item in value.split(",")])
+    for name in ("langtoks", "sampling_weights", "extra_data", "extra_lang_pairs"):
+        setattr(args, name, _literal(name, getattr(args, name), dict))
+    for name in ("left_pad_source", "left_pad_target"):
+        setattr(args, name, bool(_literal(name, getattr(args, name), int)))
+    for name, choices in _CHOICES.items():
+        if getattr(args, name) not in choices:
+            raise OptionError(
+                f"{flag(name)} can't be {getattr(args, name)!r}. Choose one of "
+                f"{', '.join(filter(None, choices))}."
+            )
+    if args.sampling_temperature <= 0:
+        raise OptionError(f"--sampling-temperature must be above 0, not {args.sampling_temperature}.")
+    return args
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _literal(name: str, value: Any, kind: type) -> Any:
+    try:
+        parsed = ast.literal_eval(value) if isinstance(value, str) else value
+        if parsed is None or isinstance(parsed, kind):
+            return parsed
+    except (SyntaxError, ValueError):
+        pass
+    wanted = "a Python dictionary" if kind is dict else "True or False"
+    raise OptionError(f"{flag(name)} takes {wanted}, not {value!r}.")

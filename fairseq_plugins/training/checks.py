@@ -1,0 +1,173 @@
+"""Checks a training run's options and files once, before any rank starts."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, open_dict
+
+from fairseq_plugins.training.savers import POLICY, fsdp_options
+from fairseq_plugins.training.sharded import uses_cuda
+from fsdp_mt.corpus.folder import binarized_pairs
+from fsdp_mt.errors import OptionError
+
+_MULTILINGUAL_TASKS = ("fsdp_translation", "translation_multi_simple_epoch")
+
+
+def stock_only_feature(cfg: Any) -> str | None:
+    """The flag, if any, of a way of training that only fairseq's own trainer knows."""
+    distributed = cfg.distributed_training
+    features = {
+        "--tpu": cfg.common.tpu,
+        "--amp": cfg.common.amp,
+        "--use-bmuf": cfg.optimization.use_bmuf,
+        "--zero-sharding": str(distributed.zero_sharding) != "none",
+        "--ddp-backend slowmo": str(distributed.ddp_backend) == "slowmo",
+        "--pipeline-model-parallel": distributed.pipeline_model_parallel,
+        "--model-parallel-size": cfg.common.model_parallel_size > 1,
+        "--quantization-config-path": cfg.common.quantization_config_path,
+        "--base-layers": _get(cfg.model, "base_layers"),
+    }
+    return next((flag for flag, is_on in features.items() if is_on), None)
+
+
+def is_sharded(cfg: Any) -> bool:
+    return str(cfg.distributed_training.ddp_backend) == "fully_sharded"
+
+
+def check_run(cfg: Any) -> None:
+    """Raise an error that lists every problem, or else set the options that others imply."""
+    problems = [*_basics(cfg), *_savers(cfg), *_fsdp_options(cfg), *_files(cfg)]
+    if problems:
+        raise OptionError("\n".join(problems))
+
+    if fsdp_options(cfg).recompute_policy:
+        _set(cfg.model, "checkpoint_activations", True)
+    if is_sharded(cfg) and any(_get(cfg.model, f"{x}coder_layerdrop") for x in ("en", "de")):
+        # A skipped layer must have no gradient. Inside a larger unit it would get one of zero.
+        _set(cfg.model, "min_params_to_wrap", 0)
+    if cfg.distributed_training.cpu_offload and _get(cfg.optimizer, "_name") == "adam":
+        _set(cfg.optimizer, "use_old_adam", True)  # apex's can't step host tensors
+
+
+def _basics(cfg: Any) -> Iterator[str]:
+    if cfg.optimizer is None:
+        yield "No optimizer is chosen. Add --optimizer adam or --optimizer cpu_adam."
+    if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
+        yield "The batch size is not set. Add --max-tokens or --batch-size."
+    if cfg.common.fp16 and cfg.common.bf16:
+        yield "--fp16 and --bf16 exclude each other. Keep one."
+    if cfg.distributed_training.distributed_world_size < 1:
+        yield "--distributed-world-size must be at least 1."
+    if min(cfg.optimization.update_freq, default=0) < 1:
+        yield "--update-freq must be at least 1."
+
+
+def _savers(cfg: Any) -> Iterator[str]:
+    distributed = cfg.distributed_training
+    no_masters = cfg.common.memory_efficient_fp16 or cfg.common.memory_efficient_bf16
+    if distributed.cpu_offload and not is_sharded(cfg):
+        yield "--cpu-offload moves FSDP's shards, so it needs --ddp-backend fully_sharded."
+    if _get(cfg.optimizer, "_name") == "cpu_adam":
+        if _get(cfg.optimizer, "fp16_adam_stats"):
+            yield (
+                "--fp16-adam-stats would round Adam's moments and so change the result, and "
+                "cpu_adam's kernel takes only fp32 moments beside fp32 weights. Drop the flag."
+            )
+        if uses_cuda(cfg) and not distributed.cpu_offload:
+            yield "cpu_adam steps weights on the host. Add --cpu-offload, or use --optimizer adam."
+    if no_masters and (is_sharded(cfg) or _get(cfg.optimizer, "_name") == "cpu_adam"):
+        yield (
+            "--memory-efficient-fp16 and -bf16 give up the fp32 weights, which changes the result. "
+            "Use --fp16 or --bf16, with --cpu-offload to take those weights off the GPU."
+        )
+    if not is_sharded(cfg):
+        return
+    if feature := stock_only_feature(cfg):
+        yield f"{feature} can't be combined with --ddp-backend fully_sharded. Drop one of them."
+    if distributed.use_sharded_state:
+        yield "--use-sharded-state is not supported. Drop it: full checkpoints fit any rank count."
+    ranks = int(os.environ.get("WORLD_SIZE", distributed.distributed_world_size))
+    if _get(cfg.task, "eval_bleu") and ranks > 1:
+        yield (
+            "--eval-bleu would hang sharded ranks, as they decode for different numbers of steps. "
+            "Drop it, and score the checkpoints."
+        )
+
+
+def _fsdp_options(cfg: Any) -> Iterator[str]:
+    options = fsdp_options(cfg)
+    if options.recompute_policy and not POLICY.fullmatch(options.recompute_policy):
+        yield f"--recompute-policy can't be {options.recompute_policy!r}. Use all, every:N or selective."
+    if options.timeout <= 0:
+        yield f"--fsdp-timeout must be above 0 seconds, not {options.timeout}."
+    try:
+        re.compile(options.freeze or "")
+    except re.error as error:
+        yield f"--freeze {options.freeze!r} is not a regular expression: {error}."
+    if (options.freeze or options.recompute_policy) and (feature := stock_only_feature(cfg)):
+        yield f"--freeze and --recompute-policy can't be combined with {feature}."
+
+
+def _files(cfg: Any) -> Iterator[str]:
+    saving = cfg.checkpoint
+    names = ("lang_dict", "source_dict", "target_dict", "fixed_dictionary")
+    files = {name: _get(cfg.task, name) for name in (*names, "sampling_weights_from_file")}
+    last = Path(saving.save_dir, f"checkpoint_last{saving.checkpoint_suffix}.pt")
+    if not last.is_file():  # after that, these two are not read again
+        files |= {name: saving[name] for name in ("finetune_from_model", "continue_once")}
+    restore = saving.restore_file.replace(".pt", f"{saving.checkpoint_suffix}.pt")
+    if saving.restore_file != "checkpoint_last.pt" and Path(restore).resolve() != last.resolve():
+        files["restore_file"] = restore
+    for name, path in files.items():
+        if path and not os.path.isfile(path):
+            yield f"--{name.replace('_', '-')} {path} does not exist. Check the path."
+    if os.path.isfile(saving.save_dir):
+        yield f"--save-dir {saving.save_dir} is a file. Name a folder."
+    if _get(cfg.task, "_name") in _MULTILINGUAL_TASKS:
+        yield from _multilingual_data(cfg)
+
+
+def _multilingual_data(cfg: Any) -> Iterator[str]:
+    data = _get(cfg.task, "data")
+    if not data:
+        yield "No data folder is given. Add task.data=DIR, with a folder from `fsdp-mt prepare`."
+        return
+    if os.path.isfile(data):  # it lists the folders
+        return
+    folders = [Path(folder) for folder in data.split(os.pathsep)]
+    if missing := [str(folder) for folder in folders if not folder.is_dir()]:
+        yield f"The data folder {missing[0]} does not exist. Make it with `fsdp-mt prepare`."
+        return
+
+    def directions(split: str, within: list[Path]) -> set[str]:
+        pairs = [pair for folder in within for pair in binarized_pairs(folder, split)]
+        return {str(pair) for pair in pairs} | {str(pair.reversed()) for pair in pairs}
+
+    wanted = _get(cfg.task, "lang_pairs") or directions(cfg.dataset.train_subset, folders)
+    if isinstance(wanted, str):
+        wanted = [] if os.path.isfile(wanted) else [pair.strip() for pair in wanted.split(",")]
+    splits = {split: folders[:1] for split in cfg.dataset.valid_subset.split(",")}
+    for split, within in ({cfg.dataset.train_subset: folders} | splits).items():
+        if absent := sorted(set(wanted) - directions(split, within)):
+            yield (
+                f"{data} has no {split} data for {', '.join(absent)}. Prepare it, or leave those "
+                "out of --lang-pairs."
+            )
+
+
+def _get(node: Any, key: str) -> Any:
+    """A component's option. Its config is a Namespace, a Hydra node or None."""
+    if isinstance(node, DictConfig):
+        return node[key] if key in node else None  # noqa: SIM401 (get raises on "???")
+    return getattr(node, key, None)
+
+
+def _set(node: Any, key: str, value: Any) -> None:
+    if isinstance(node, DictConfig):
+        with open_dict(node):
+            node[key] = value
+    else:
+        setattr(node, key, value)

@@ -1,0 +1,63 @@
+"""`--store-ema` for a sharded model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fairseq_plugins.checkpoint_files import read_checkpoint
+from fsdp_mt.errors import CheckpointError
+from fsdp_mt.sharding.layout import Layout
+
+
+class ShardedEma:
+    """A moving average of this rank's shards, in fp32, with the interface of fairseq's `EMA`."""
+
+    fp32_params = None
+
+    def __init__(self, model: nn.Module, cfg: Any) -> None:
+        self._model = model
+        self._cfg = cfg
+        self._decay = cfg.ema_decay
+        self._averages = {
+            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+            if tensor.is_floating_point()
+            else tensor.clone()
+            for name, tensor in self._tensors().items()
+        }
+        if cfg.ema_seed_model is not None:
+            extra_state = read_checkpoint(cfg.ema_seed_model)["extra_state"]
+            if "ema" not in extra_state:
+                raise CheckpointError(f"{cfg.ema_seed_model} was trained without --store-ema.")
+            self.restore(extra_state["ema"])
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+
+    def _average_of(self) -> Any:
+        return {tensor: self._averages[name] for name, tensor in self._tensors().items()}.get
+
+    @torch.no_grad()
+    def step(self, model: nn.Module, updates: int) -> None:
+        self._decay = 0 if updates < self._cfg.ema_start_update else self._cfg.ema_decay
+        if updates % self._cfg.ema_update_freq:
+            return
+        for name, tensor in self._tensors().items():
+            average = self._averages[name]
+            if tensor.is_floating_point():
+                average.lerp_(tensor.to(average), 1 - self._decay)
+            else:
+                average.copy_(tensor)
+
+    def get_decay(self) -> float:
+        return self._decay
+
+    def get_model(self) -> "ShardedEma":
+        """fairseq asks for the model only to take its state dict."""
+        return self
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return Layout(self._model).gather(self._average_of())
+
+    def restore(self, weights: dict[str, torch.Tensor], build_fp32_params: bool = False) -> None:
+        Layout(self._model).load(weights, self._average_of())

@@ -1,0 +1,146 @@
+"""Starts ranks on CPUs as well as GPUs, and reports the first cause when one of them fails."""
+
+import contextlib
+import datetime
+import inspect
+import logging
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairseq.distributed import utils as stock
+from torch.multiprocessing.spawn import ProcessException
+
+from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.training.savers import fsdp_options
+from fairseq_plugins.training.sharded import uses_cuda
+from fsdp_mt.errors import FsdpMtError, OptionError, TrainingError, describe
+
+_stock_call_main = inspect.unwrap(stock.call_main)  # from under the start-up hook's wrapper
+_stock_distributed_main = stock.distributed_main
+
+_Main = Callable[..., Any]
+
+
+def call_main(cfg: Any, main: _Main, **kwargs: Any) -> None:
+    """Stands in for fairseq's, which serves validation and interactive decoding too."""
+    try:
+        if Path(inspect.getfile(main)).name == "train.py":
+            check_run(cfg)
+        launch(cfg, main, **kwargs)
+    except (FsdpMtError, FileNotFoundError, PermissionError) as error:
+        raise SystemExit(describe(error)) from error
+
+
+def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
+    """Run `main(cfg)` on every rank that this process is responsible for."""
+    options = cfg.distributed_training
+    if not (uses_cuda(cfg) or cfg.common.tpu) and options.distributed_backend == "nccl":
+        options.distributed_backend = "gloo"
+    by_torchrun = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= set(os.environ)
+    is_local = not (options.distributed_init_method or by_torchrun or options.distributed_port > 0)
+    if cfg.common.tpu or (is_local and options.distributed_world_size == 1):
+        _stock_call_main(cfg, main, **kwargs)
+        return
+
+    with tempfile.TemporaryDirectory(prefix="fsdp-mt-") as scratch:
+        if is_local and not options.pipeline_model_parallel:
+            _meet_on_this_machine(cfg, Path(scratch))
+        stock.infer_init_method(options)
+        cause = Path(scratch, "cause")
+        if options.distributed_init_method and not options.distributed_no_spawn:
+            kwargs["cause_file"] = cause
+            # It warns that it ends the other ranks, which only buries the cause.
+            logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+        try:
+            if "cause_file" in kwargs and not uses_cuda(cfg):
+                _spawn_cpu_ranks(cfg, main, kwargs)
+            else:
+                _stock_call_main(cfg, main, **kwargs)
+        except ProcessException as error:
+            killer = getattr(error, "signal_name", None)
+            if cause.exists() and killer != "SIGKILL":
+                raise SystemExit(cause.read_text(encoding="utf-8")) from None
+            if killer is None:
+                raise
+            hint = " The system does that when memory runs out." if killer == "SIGKILL" else ""
+            raise TrainingError(f"Rank {error.error_index} was ended by {killer}.{hint}") from error
+
+
+def _meet_on_this_machine(cfg: Any, scratch: Path) -> None:
+    options = cfg.distributed_training
+    if uses_cuda(cfg) and options.distributed_world_size > torch.cuda.device_count():
+        raise OptionError(
+            f"--distributed-world-size is {options.distributed_world_size}, but this machine has "
+            f"{torch.cuda.device_count()} GPUs. Lower it, add --cpu, or launch with torchrun."
+        )
+    if options.distributed_no_spawn:
+        raise OptionError("--distributed-no-spawn needs a launcher, such as torchrun. Drop it.")
+    options.distributed_init_method = (scratch / "store").as_uri()  # a file can't be a busy port
+    loopbacks = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if loopbacks:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopbacks[0])
+
+
+def _spawn_cpu_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
+    options = cfg.distributed_training
+    count = options.distributed_world_size
+    if options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
+        count = min(count, options.nprocs_per_node)
+    kwargs["start_rank"], options.distributed_rank = options.distributed_rank, None
+    if "OMP_NUM_THREADS" not in os.environ:
+        kwargs["threads"] = max(1, torch.get_num_threads() // count)
+    torch.multiprocessing.spawn(distributed_main, (main, cfg, kwargs), nprocs=count)
+
+
+def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) -> None:
+    """A rank's whole life. Unpickling this function is what loads the plugin in a spawned rank."""
+    cause_file: Path | None = kwargs.pop("cause_file", None)
+    if threads := kwargs.pop("threads", None):
+        torch.set_num_threads(threads)
+    if cause_file is not None:
+        # Or else every epoch's data workers are spawned too, and import torch for seconds.
+        multiprocessing.set_start_method(None, force=True)
+    timeout = fsdp_options(cfg).timeout
+
+    def run(cfg: Any, **kwargs: Any) -> None:
+        if dist.is_initialized():
+            # fairseq sends everything through this group, and makes it on first use.
+            group = dist.new_group(timeout=datetime.timedelta(seconds=timeout))
+            stock.get_global_group._global_group = group
+        main(cfg, **kwargs)
+
+    try:
+        _stock_distributed_main(index, run, cfg, kwargs)
+    except Exception as error:
+        message = _explain(error, cfg.distributed_training.distributed_rank, timeout)
+        if cause_file is None:
+            raise SystemExit(message) from error
+        # The other ranks fail next, for want of this one. The first to write is the cause.
+        with contextlib.suppress(FileExistsError), cause_file.open("x", encoding="utf-8") as file:
+            file.write(message)
+        sys.exit(1)
+    if dist.is_initialized():
+        del stock.get_global_group._global_group
+        dist.destroy_process_group()
+
+
+def _explain(error: Exception, rank: int, timeout: float) -> str:
+    if isinstance(error, FsdpMtError | FileNotFoundError | PermissionError):
+        return describe(error)
+    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
+        return (
+            f"fsdp-mt: Rank {rank} waited {timeout:g} seconds for another rank, which has stalled. "
+            "If that rank is only slow, raise --fsdp-timeout."
+        )
+    if isinstance(error, RuntimeError) and "by peer" in str(error):
+        return f"fsdp-mt: Rank {rank} lost its connection to a rank that has died. See that one's log."
+    return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"

@@ -1,0 +1,114 @@
+"""What `--ddp-backend fully_sharded` changes: the wrapper, the optimizer and the saved state."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from fairscale.nn import enable_wrap
+from fairseq import optim, utils
+from fairseq.checkpoint_utils import prune_state_dict
+from fairseq.distributed import utils as distributed_utils
+from fairseq.optim.lr_scheduler import build_lr_scheduler
+
+from fairseq_plugins.optim.sharded import ShardedOptimizer
+from fairseq_plugins.training.ema import ShardedEma
+from fairseq_plugins.training.trainer import Trainer
+from fsdp_mt.errors import OptionError
+from fsdp_mt.sharding import FullyShardedDataParallel, collectives
+from fsdp_mt.sharding.layout import Layout
+
+
+def uses_cuda(cfg: Any) -> bool:
+    return torch.cuda.is_available() and not cfg.common.cpu
+
+
+class ShardedModel(FullyShardedDataParallel):
+    """Our FSDP as fairseq's trainer and models expect to find it."""
+
+    @property
+    def unwrapped_module(self) -> torch.nn.Module:
+        return self.module.module
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The whole weights on rank 0. Other ranks must call it too, and get only the buffers."""
+        if args or kwargs:  # torch or fairscale, on its way through the modules
+            return super().state_dict(*args, **kwargs)
+        return Layout(self).gather()
+
+
+@contextlib.contextmanager
+def fsdp_enable_wrap(options: Any) -> Iterator[None]:
+    """Make `fsdp_wrap` shard modules. fairseq passes only the `distributed_training` node."""
+    cfg = options._get_root()
+    dtype = torch.float16 if cfg.common.fp16 else torch.bfloat16 if cfg.common.bf16 else None
+    with enable_wrap(
+        wrapper_cls=ShardedModel,
+        process_group=distributed_utils.get_data_parallel_group(),
+        compute_device=torch.device(f"cuda:{torch.cuda.current_device()}" if uses_cuda(cfg) else "cpu"),
+        compute_dtype=dtype,
+        mixed_precision=dtype is not None,
+        fp32_reduce_scatter=options.fp32_reduce_scatter and dtype is not None,
+        reshard_after_forward=not options.no_reshard_after_forward,
+        flatten_parameters=not options.not_fsdp_flatten_parameters,
+        move_params_to_cpu=options.cpu_offload,
+        state_dict_device=torch.device("cpu"),
+    ):
+        yield
+
+
+class ShardedTrainer(Trainer):
+    def __init__(self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None) -> None:
+        if utils.has_parameters(criterion):
+            raise OptionError(
+                "A criterion with parameters can't be sharded. Move them into the model, or use "
+                "another --ddp-backend."
+            )
+        # fairseq's constructor refuses bf16 with FSDP, and has no other use for the setting then.
+        bf16, cfg.common.bf16 = cfg.common.bf16, False
+        try:
+            super().__init__(cfg, task, model, criterion, quantizer)
+        finally:
+            cfg.common.bf16 = bf16
+        self._criterion.to(self.device)
+        if self._task_uses_ema:
+            raise OptionError("This task runs the EMA model, which is sharded. Use legacy_ddp.")
+
+    def _build_optimizer(self) -> None:
+        inner = optim.build_optimizer(self.cfg.optimizer, list(self.model.parameters()))
+        if not inner.supports_flat_params:
+            raise OptionError(
+                f"--optimizer {self.cfg.optimizer._name} needs whole tensors, and FSDP gives it "
+                "slices. Use adam, cpu_adam or another optimizer that works element by element."
+            )
+        self._optimizer = ShardedOptimizer(self.cfg, inner)
+        self._lr_scheduler = build_lr_scheduler(self.cfg.lr_scheduler, self._optimizer)
+        self._lr_scheduler.step_update(0)
+
+    def _build_ema(self) -> None:
+        if self.cfg.ema.store_ema:
+            self._ema = ShardedEma(self.get_model(), self.cfg.ema)
+
+    def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def clip_grad_norm(self, clip_norm: float) -> torch.Tensor:
+        group = self.get_model().process_group
+        return self.optimizer.clip_grad_norm(
+            clip_norm, lambda squares: collectives.all_reduce(squares.to(self.device), group)
+        )
+
+    def _check_grad_norms(self, grad_norm: torch.Tensor) -> None:
+        """The norm comes out of an all-reduce, so the ranks can't disagree."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        del state["fsdp_metadata"]  # describes shards, and the file has none
+        if self.cfg.ema.store_ema:
+            state["extra_state"].pop("ema_fp32_params", None)  # "ema" is in fp32 already
+        return state
+
+    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        self.get_model().upgrade_state_dict(weights)
+        self.layout.load(prune_state_dict(weights, self.cfg.model))

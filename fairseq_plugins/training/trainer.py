@@ -1,0 +1,181 @@
+"""The update step, for a model that each rank holds whole."""
+
+import contextlib
+import logging
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from fairseq import utils
+from fairseq.logging import metrics
+from fairseq.trainer import Trainer as StockTrainer
+
+from fairseq_plugins.checkpoint_files import FORMAT_VERSION
+from fairseq_plugins.models.layer_drop import KeyedLayerDrop
+from fairseq_plugins.training import resume
+from fairseq_plugins.training.savers import apply_fsdp_options
+from fsdp_mt.errors import TrainingError
+from fsdp_mt.sharding.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+_Log = dict[str, Any]
+
+
+class Trainer(StockTrainer):
+    """fairseq's trainer with a step that counts every real batch, and state keyed by name."""
+
+    def __init__(self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None) -> None:
+        apply_fsdp_options(model, cfg)
+        super().__init__(cfg, task, model, criterion, quantizer)
+        self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
+        self._gathered_optim_state: dict[str, Any] | None = None
+
+    @metrics.aggregate("train")
+    def train_step(self, samples: list[Any], raise_oom: bool = False) -> _Log | None:
+        """One update from these micro-batches. Returns its log, or None if it was dropped."""
+        self._set_seed()
+        for index, layers in enumerate(self._layer_drops):
+            layers.key = (self.cfg.common.seed, self.get_num_updates(), index)
+        self.model.train()
+        self.criterion.train()
+        self.zero_grad()
+        metrics.log_start_time("train_wall", priority=800, round=0)
+        try:
+            log = self._update(*self._accumulate(samples))
+        except OverflowError as error:
+            logger.info("Gradients overflowed in fp16, so the update is dropped; %s", error)
+            log = None
+        except RuntimeError as error:
+            if raise_oom or not _is_out_of_memory(error):
+                raise
+            self._survive_out_of_memory(error)
+            log = None
+        if self.cfg.common.fp16:
+            scale = self.optimizer.scaler.loss_scale
+            metrics.log_scalar("loss_scale", scale, priority=700, round=4, weight=0)
+        metrics.log_stop_time("train_wall")
+        return log
+
+    def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], float]:
+        """Sum the gradients of the micro-batches. Returns all ranks' logs and sample size.
+
+        A rank that has run out of data computes on a dummy batch, which counts for nothing.
+        """
+        extras = {"ema_model": self.ema.get_model()} if self._task_uses_ema else {}
+        logs: list[_Log] = []
+        sample_size = 0.0
+        for index, sample in enumerate(samples, 1):
+            sample, is_dummy = self._prepare_sample(sample)
+            with self._backward_context(is_last=index == len(samples)):
+                size, log = self.task.train_step(
+                    sample=sample,
+                    model=self.model,
+                    criterion=self.criterion,
+                    optimizer=self.optimizer,
+                    update_num=self.get_num_updates(),
+                    ignore_grad=is_dummy,
+                    **extras,
+                )[1:]
+            if not is_dummy:
+                logs.append(log)
+                sample_size += float(size)
+
+        if self.data_parallel_world_size > 1:
+            # A dummy batch's log still tells which keys there are to sum.
+            logs, (sample_size, seconds) = self._aggregate_logging_outputs(
+                logs or [log], sample_size, self._local_cumulative_training_time(), ignore=not logs
+            )
+            self._cumulative_training_time = float(seconds) / self.data_parallel_world_size
+        return logs, float(sample_size)
+
+    @property
+    def _task_uses_ema(self) -> bool:
+        return self.cfg.ema.store_ema and getattr(self.task, "uses_ema", False)
+
+    def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
+        if is_last or not hasattr(self.model, "no_sync"):
+            return contextlib.nullcontext()
+        return self.model.no_sync()
+
+    def _update(self, logs: list[_Log], sample_size: float) -> _Log:
+        self.optimizer.all_reduce_grads(self.model)
+        if utils.has_parameters(self.criterion):
+            self.optimizer.all_reduce_grads(self.criterion)
+        # The gradients are a mean over ranks of sums over tokens.
+        self.optimizer.multiply_grads(self.data_parallel_world_size / (sample_size or 1.0))
+        norm = self.clip_grad_norm(self.cfg.optimization.clip_norm)
+        if not torch.isfinite(norm):
+            raise TrainingError(
+                f"The gradient of update {self.get_num_updates() + 1} is not finite. Lower the "
+                "learning rate, lengthen the warm-up or set --clip-norm, and resume."
+            )
+        self._check_grad_norms(norm)
+        try:
+            self.task.optimizer_step(self.optimizer, self.model, self.get_num_updates())
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise TrainingError(
+                f"Memory ran out in the optimizer's step: {error}\nAdd ranks or --cpu-offload."
+            ) from error
+
+        self.set_num_updates(self.get_num_updates() + 1)
+        if self.cfg.ema.store_ema:
+            self.ema.step(self.get_model(), self.get_num_updates())
+            metrics.log_scalar("ema_decay", self.ema.get_decay(), priority=10000, round=5, weight=0)
+        if self.cuda:
+            self._tend_gpu_memory()
+        return self._reduce_and_log_stats(logs, sample_size, norm)
+
+    def _tend_gpu_memory(self) -> None:
+        free = self.cuda_env.total_memory_in_GB - torch.cuda.max_memory_allocated() / 2**30
+        metrics.log_scalar("gb_free", free, priority=1500, round=1, weight=0)
+        torch.cuda.reset_peak_memory_stats()
+        period = self.cfg.common.empty_cache_freq
+        if period > 0 and (self.get_num_updates() - 1) % period == 0:
+            torch.cuda.empty_cache()
+
+    def _survive_out_of_memory(self, error: RuntimeError) -> None:
+        if self.data_parallel_world_size > 1:
+            # The other ranks are waiting in a collective, where no message can reach them.
+            raise TrainingError(
+                f"Rank {self.data_parallel_rank} ran out of memory in update "
+                f"{self.get_num_updates() + 1}: {error}\nLower --max-tokens and raise "
+                "--update-freq, or add --checkpoint-activations, and resume."
+            ) from error
+        logger.warning("Out of memory, so the update is dropped: %s", error)
+        self.zero_grad()
+        if self.cuda:
+            torch.cuda.empty_cache()
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.get_model())
+
+    def can_name_optimizer_state(self) -> bool:
+        """False if the optimizer steps other tensors than the model's, as fairseq's fp16 one does."""
+        layout = self.layout
+        return all(layout.holds(param) for param in self.optimizer.params)
+
+    def consolidate_optimizer(self) -> None:
+        if not self.cfg.checkpoint.no_save_optimizer_state and self.can_name_optimizer_state():
+            self._gathered_optim_state = self.layout.name_optimizer_state(self.optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        state["fsdp_mt"] = {"format_version": FORMAT_VERSION}
+        return state
+
+    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+        return resume.resume(self, filename, *args, **kwargs)
+
+    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        self.get_model().load_state_dict(weights, strict=True, model_cfg=self.cfg.model)
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    text = str(error)
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        phrase in text for phrase in ("out of memory", "can't allocate memory")
+    )

@@ -1,0 +1,85 @@
+"""Keeps the inputs of recomputed modules in host memory between forward and backward."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fsdp_mt import devices
+
+_stream_of = functools.cache(devices.SideStream)
+
+
+class _HostCopy:
+    """A tensor in pinned host memory, and on its way back once it is prefetched."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.version = tensor._version
+        self.stream = _stream_of(tensor.device)
+        self._device = tensor.device
+        self._host = devices.host_buffer(tensor, tensor.device)
+        self._arriving: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
+        self.stream.wait_for_compute()
+        with self.stream.active():
+            self._host.copy_(tensor.detach(), non_blocking=True)
+
+    def prefetch(self) -> tuple[torch.Tensor, torch.cuda.Event | None]:
+        if self._arriving is None:
+            with self.stream.active():
+                self._arriving = (devices.upload(self._host, self._device), self.stream.mark())
+        return self._arriving
+
+    def fetch(self) -> torch.Tensor:
+        tensor, arrived = self.prefetch()
+        self._arriving = None
+        self.stream.hold_compute(arrived)
+        devices.keep_for_current_stream(tensor)
+        return tensor
+
+
+# Every decoder layer gets the same encoder output, which is copied only once.
+_copy_of: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+class _CallInputs:
+    """What one call has offloaded. It knows the call before it, which backward needs next."""
+
+    _latest: Callable[[], "_CallInputs | None"] = staticmethod(lambda: None)
+
+    def __init__(self) -> None:
+        self.copies: list[_HostCopy] = []
+        self._previous = _CallInputs._latest
+        _CallInputs._latest = weakref.ref(self)
+
+    def pack(self, tensor: torch.Tensor) -> int:
+        copy = _copy_of[tensor]() if tensor in _copy_of else None
+        if copy is None or copy.version != tensor._version:
+            copy = _HostCopy(tensor)
+            _copy_of[tensor] = weakref.ref(copy)
+        self.copies.append(copy)
+        return len(self.copies) - 1
+
+    def unpack(self, index: int) -> torch.Tensor:
+        tensor = self.copies[index].fetch()
+        previous = self._previous()
+        if previous is not None and index == len(self.copies) - 1:
+            for copy in previous.copies:
+                copy.prefetch()
+        return tensor
+
+
+@contextlib.contextmanager
+def offload_saved_tensors() -> Iterator[None]:
+    """Send what autograd saves in this context to the host, while the context's work runs."""
+    inputs = _CallInputs()
+    try:
+        with saved_tensors_hooks(inputs.pack, inputs.unpack):
+            yield
+    finally:
+        # After this the caller may change or free the originals.
+        for stream in {copy.stream for copy in inputs.copies}:
+            stream.hold_compute()

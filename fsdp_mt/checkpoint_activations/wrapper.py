@@ -1,0 +1,87 @@
+"""Puts a module's forward pass under torch's non-reentrant checkpoint."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_mt.checkpoint_activations.offload import offload_saved_tensors
+from fsdp_mt.checkpoint_activations.replay import RepeatableCall
+from fsdp_mt.errors import OptionError, ReplayError
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def checkpoint_wrapper(
+    module: ModuleT,
+    offload_to_cpu: bool = False,
+    *,
+    policy: Literal["all", "selective"] = "all",
+    name: str | None = None,
+) -> ModuleT:
+    """Make `module` drop its activations after the forward pass, and recompute them in backward.
+
+    The module is changed in place and returned, so its class and its state-dict keys stay. The
+    replay sees the random state, autocast state, buffers and mutable arguments (such as a
+    key/value cache) that the first pass saw, and changes none of them.
+
+    Args:
+        offload_to_cpu: keep the inputs, which the replay starts from, in host memory.
+        policy: "all" recomputes everything; "selective" keeps the results of matrix products.
+        name: what errors call the module. The default is its class's name.
+    """
+    if policy not in ("all", "selective"):
+        raise OptionError(f"Unknown policy {policy!r}. Choose 'all' or 'selective'.")
+    name = name or type(module).__name__
+    if recomputation_of(module) is not None:
+        raise OptionError(f"{name} is recomputed already. Call checkpoint_wrapper on it only once.")
+    module.forward = Recomputation(module, offload_to_cpu, policy == "selective", name)
+    return module
+
+
+def recomputation_of(module: nn.Module) -> "Recomputation | None":
+    """The settings that `checkpoint_wrapper` put on this very module, if any."""
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, Recomputation) else None
+
+
+class Recomputation:
+    """Stands in for a module's `forward`. It is an object, so that copying and pickling work."""
+
+    def __init__(self, module: nn.Module, offload: bool, selective: bool, name: str) -> None:
+        self.module = module
+        self.offload = offload
+        self.selective = selective
+        self.name = name
+        self._own_forward: Callable[..., Any] | None = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward that was replaced, under the name that `inspect.signature` follows."""
+        return self._own_forward or type(self.module).forward.__get__(self.module)
+
+    def remove(self) -> None:
+        """Give the module its forward back."""
+        if self._own_forward is None:
+            del self.module.forward
+        else:
+            self.module.forward = self._own_forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        call = RepeatableCall(self.module, self.__wrapped__, self.name, self.selective)
+        inputs = call.prepare(args, kwargs)
+        versions = [tensor._version for tensor in inputs]
+        with offload_saved_tensors() if self.offload else contextlib.nullcontext():
+            output = checkpoint(call, *inputs, use_reentrant=False)
+        for tensor, version in zip(inputs, versions, strict=True):
+            if tensor._version != version:
+                raise ReplayError(
+                    f"{self.name} changed its input of shape {tuple(tensor.shape)} in place, so it "
+                    "can't be recomputed from it. Change a copy, or don't recompute this module."
+                )
+        return output

@@ -1,0 +1,1 @@
+"""Text in: language pairs, parallel files, subwords and the data folder."""

@@ -1,0 +1,39 @@
+"""The files of a data folder."""
+
+import json
+from pathlib import Path
+
+from fsdp_mt.corpus.pairs import Pair, parse_pairs
+from fsdp_mt.errors import DataError
+
+FORMAT_VERSION = 1
+MANIFEST = "prepared.json"
+SUBWORD_MODEL = "spm.model"
+
+
+def binarized_pairs(folder: Path, split: str) -> set[Pair]:
+    """The directions for which the folder has a split in fairseq's format, whoever wrote it."""
+    names = (path.name[len(split) + 1 :].split(".") for path in folder.glob(f"{split}.*-*.*.idx"))
+    return {Pair(*name[0].split("-")) for name in names if name[0].count("-") == 1}
+
+
+def raw_files(folder: Path, split: str, pair: Pair) -> tuple[Path, Path]:
+    """The source and the reference, as text. Beside the binary files, fairseq would load these."""
+    source, target = (folder / "raw" / f"{split}.{pair}.{language}" for language in pair)
+    return source, target
+
+
+def prepared_pairs(folder: Path) -> list[Pair]:
+    """The directions of a folder that `fsdp-mt prepare` wrote."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise DataError(
+            f"{folder} has no {MANIFEST}, and so no raw references. Make it with `fsdp-mt prepare`."
+        )
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise DataError(f"{folder} was prepared by a newer fsdp-mt. Upgrade this one.")
+        return parse_pairs(",".join(manifest["pairs"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{path} is damaged. Prepare the data again.") from error

@@ -1,0 +1,76 @@
+"""A sentencepiece model."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import sentencepiece
+
+from fsdp_mt.errors import DataError, OptionError
+
+_MOST_TRAINING_SENTENCES = 2_000_000
+
+
+class Subwords:
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+    @classmethod
+    def load(cls, path: Path) -> "Subwords":
+        try:
+            subwords = cls(path.read_bytes())
+            if subwords.model:
+                return subwords
+        except RuntimeError:
+            pass
+        raise DataError(f"{path} is not a sentencepiece model. Give --spm its .model file.")
+
+    @classmethod
+    def train(cls, sentences: Iterator[str], vocab_size: int) -> "Subwords":
+        """A model of at most `vocab_size` pieces that can spell any text, and changes none."""
+        model = io.BytesIO()
+        sentencepiece.set_random_generator_seed(1)
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=map(_without_tabs, sentences),
+                model_writer=model,
+                vocab_size=vocab_size,
+                hard_vocab_limit=False,
+                input_sentence_size=_MOST_TRAINING_SENTENCES,
+                normalization_rule_name="identity",  # the default would lose no-break spaces
+                byte_fallback=True,
+                split_digits=True,
+                minloglevel=2,
+            )
+        except RuntimeError as error:
+            if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+                raise OptionError(
+                    f"--vocab-size {vocab_size} is too small for this text's characters and the "
+                    f"256 bytes. Give at least {needed[1]}."
+                ) from error
+            raise DataError(f"Can't train {vocab_size} subwords on this text: {error}") from error
+        return cls(model.getvalue())
+
+    def pieces(self) -> list[str]:
+        """The pieces that stand for text, in the model's order."""
+        processor = self._processor
+        return [
+            processor.id_to_piece(number)
+            for number in range(len(processor))
+            if not (processor.is_control(number) or processor.is_unknown(number))
+        ]
+
+    def encode(self, lines: Sequence[str]) -> list[list[str]]:
+        return self._processor.encode([_without_tabs(line) for line in lines], out_type=str)
+
+    def decode(self, pieces: Sequence[str]) -> str:
+        """One line of text. Symbols that aren't pieces, such as language tokens, are left out."""
+        numbers = [self._processor.piece_to_id(piece) for piece in pieces]
+        text = self._processor.decode([n for n in numbers if n != self._processor.unk_id()])
+        return re.sub(r"[\r\n]", " ", text)
+
+
+def _without_tabs(line: str) -> str:
+    return line.replace("\t", " ").strip()

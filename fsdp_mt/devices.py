@@ -1,0 +1,68 @@
+"""Streams, events and pinned memory. On CPU they do nothing, so that both run one code path."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+class SideStream:
+    """A queue of transfers that runs beside the stream that computes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._backend = torch.get_device_module(device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+
+    def active(self) -> AbstractContextManager[Any]:
+        """A context in which work is queued here."""
+        return self._backend.stream(self._stream)
+
+    def wait_for_compute(self) -> None:
+        """Start later work here only after what has been computed so far."""
+        self._stream.wait_stream(self._backend.current_stream(self._device))
+
+    def hold_compute(self, event: torch.cuda.Event | None = None) -> None:
+        """Make the computation wait for an event of this stream, or for all its work so far."""
+        compute = self._backend.current_stream(self._device)
+        if event is None:
+            compute.wait_stream(self._stream)
+        else:
+            compute.wait_event(event)
+
+    def mark(self) -> torch.cuda.Event | None:
+        """An event that passes when the work queued so far is done."""
+        return self._stream.record_event()
+
+
+def keep_for_current_stream(tensor: torch.Tensor) -> None:
+    """Keep the allocator from reusing another stream's memory while this one may still read it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def host_buffer(like: torch.Tensor, peer: torch.device) -> torch.Tensor:
+    """New host memory, pinned if it is exchanged with a GPU."""
+    return torch.empty_like(like, device="cpu", pin_memory=peer.type == "cuda")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of a host tensor on the device: separate storage on CPU too, as it is on a GPU."""
+    return tensor.to(device, non_blocking=True, copy=True)
+
+
+def synchronize(device: torch.device) -> None:
+    """Block the host until the device has done all that is queued."""
+    torch.get_device_module(device).synchronize(device)
+
+
+@functools.cache
+def multiplies_natively(device_type: str, dtype: torch.dtype) -> bool:
+    """Whether matrix products in this type are worth running as they are.
+
+    Without bf16 units, torch's CPU kernels for 16-bit types are 4 to 70 times slower than fp32's.
+    """
+    if device_type != "cpu" or dtype.itemsize > 2:
+        return True
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()

@@ -1,0 +1,44 @@
+"""Scaled dot-product attention, and the additive masks that it takes."""
+
+import torch
+import torch.nn.functional as F
+
+from fsdp_mt.nn.dropout import dropout
+from fsdp_mt.nn.linear import widen
+
+
+def attention_bias(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An additive mask from a boolean one that is True where a key must not be seen.
+
+    It is finite, so that a query that sees nothing (left padding) gives no NaN.
+    """
+    lowest = max(torch.finfo(dtype).min / 2, -1e9)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, lowest)
+
+
+def attention_weights(
+    query: torch.Tensor, key: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """How much each query attends to each key: (batch, heads, queries, keys)."""
+    scores = widen(query) @ widen(key).transpose(-1, -2)
+    scale = query.size(-1) ** -0.5
+    scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
+    return scores.softmax(dim=-1)
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    dropout_p: float,
+) -> torch.Tensor:
+    """Attention over (batch, heads, length, head_dim) tensors.
+
+    On CPU, at the lengths of sentences, plain products are as fast as torch's fused kernel, and
+    faster with dropout (benchmarks/attention.py).
+    """
+    if query.is_cuda:
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout_p)
+    weights = dropout(attention_weights(query, key, bias), dropout_p)
+    return (weights @ widen(value)).to(value.dtype)

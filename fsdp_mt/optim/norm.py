@@ -1,0 +1,21 @@
+"""The norm of gradients, which must not depend on how they were flattened."""
+
+from collections.abc import Iterable
+
+import torch
+
+# In one fp32 reduction over 1e8 elements, torch's CPU kernel comes out 1% low.
+_BLOCK = 4096
+
+
+def squared_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The sum of all squares, as a float64 scalar on the tensors' device."""
+    norms = []
+    for tensor in tensors:
+        flat = tensor.detach().reshape(-1)
+        whole = flat.numel() - flat.numel() % _BLOCK
+        for blocks in (flat[:whole].view(-1, _BLOCK), flat[None, whole:]):
+            norms.append(torch.linalg.vector_norm(blocks, dim=1, dtype=torch.float32))
+    if not norms:
+        return torch.zeros((), dtype=torch.float64)
+    return torch.cat(norms).double().square().sum()

@@ -1,0 +1,5 @@
+"""fairscale's FullyShardedDataParallel on CPU and CUDA ranks. Only this package uses its insides."""
+
+from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
+
+__all__ = ["FullyShardedDataParallel"]

@@ -1,0 +1,111 @@
+"""One sharded parameter: its master shard, its gathered copy and its gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fsdp_mt import devices
+from fsdp_mt.sharding import collectives
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of the model's own parameters, and every place where it is used, as (module, name)."""
+
+    shape: torch.Size
+    places: list[tuple[nn.Module, str]]
+
+
+class ShardedParameter:
+    """This rank's slice of one or more parameters that were laid end to end.
+
+    `master` is always that slice, in full precision, and `master.grad` is always its gradient, on
+    the same device. The model computes on views of a separate, gathered copy.
+    """
+
+    def __init__(
+        self,
+        master: nn.Parameter,
+        pieces: list[Piece],
+        group: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.master = master
+        self.pieces = pieces
+        self.group = group
+        self.device = device
+        self._sizes = [piece.shape.numel() for piece in pieces]
+        self._padding = master.numel() * group.size() - sum(self._sizes)
+        self._host_grad: torch.Tensor | None = None
+
+        self._full = torch.empty(master.numel() * group.size(), device=device, dtype=dtype)
+        # Through .data, so that gathering again doesn't count as a change of what autograd saved.
+        self._views = self.split(self._full.data)
+        self._placeholders = [torch.empty_like(view, device="meta") for view in self._views]
+        self._full.untyped_storage().resize_(0)
+
+    def split(self, full: torch.Tensor) -> list[torch.Tensor]:
+        """The pieces, as views of a gathered tensor."""
+        parts = full.split([*self._sizes, self._padding])
+        return [part.view(piece.shape) for part, piece in zip(parts, self.pieces, strict=False)]
+
+    def gather_copy(self, shard: torch.Tensor) -> torch.Tensor:
+        """Gather a tensor that is sharded like the master into new memory, with its padding."""
+        full = torch.empty_like(self._full, dtype=shard.dtype)
+        collectives.all_gather(full, shard.detach().view(-1), self.group)
+        return full
+
+    def gather(self) -> None:
+        """Fill the compute copy. It keeps its storage object, which autograd may have saved."""
+        storage = self._full.untyped_storage()
+        if storage.nbytes() == 0:
+            storage.resize_(self._full.nbytes)
+        collectives.all_gather(self._full, self.master.detach().view(-1), self.group)
+
+    def free(self) -> None:
+        """Give the compute copy's memory back."""
+        if self._full.untyped_storage().nbytes() > 0:
+            devices.keep_for_current_stream(self._full)
+            self._full.untyped_storage().resize_(0)
+
+    def views(self) -> list[torch.Tensor]:
+        """The pieces of the compute copy, as new tensors that can enter a new graph."""
+        return [view.detach() for view in self._views]
+
+    def bind(self, views: Sequence[torch.Tensor]) -> None:
+        """Make the modules compute with these tensors. They shadow any registered parameter."""
+        for piece, view in zip(self.pieces, views, strict=True):
+            for module, name in piece.places:
+                vars(module)[name] = view
+
+    def unbind(self) -> None:
+        """Leave the modules their shard if it is theirs alone, or else a tensor without data."""
+        for piece, placeholder in zip(self.pieces, self._placeholders, strict=True):
+            for module, name in piece.places:
+                if name in module._parameters:
+                    vars(module).pop(name, None)
+                else:
+                    vars(module)[name] = placeholder
+
+    def join(self, grads: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The pieces' gradients end to end, padded for the reduce-scatter."""
+        return torch.cat([*(grad.reshape(-1) for grad in grads), grads[0].new_zeros(self._padding)])
+
+    def accumulate(self, grad: torch.Tensor, offload: bool) -> None:
+        """Add a reduced gradient shard, which is on the compute device, to `master.grad`."""
+        grad = grad.view_as(self.master)
+        so_far = self.master.grad
+        if not offload:
+            self.master.grad = grad if so_far is None else so_far.add_(grad)
+            return
+        # Adding on the device keeps all of this in stream order, so the host never waits.
+        if so_far is not None:
+            grad.add_(devices.upload(so_far, self.device))
+        if self._host_grad is None:
+            self._host_grad = devices.host_buffer(self.master, self.device)
+        self._host_grad.copy_(grad, non_blocking=True)
+        self.master.grad = self._host_grad

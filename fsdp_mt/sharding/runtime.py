@@ -1,0 +1,235 @@
+"""When a unit gathers, frees and reduces: the forward pass, the backward pass and replays."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import Variable
+from torch.autograd.function import once_differentiable
+
+from fsdp_mt import devices
+from fsdp_mt.sharding import collectives
+from fsdp_mt.sharding.parameter import ShardedParameter
+from fsdp_mt.sharding.states import Event, next_state
+from fsdp_mt.snapshot import tensors_in
+
+if TYPE_CHECKING:
+    from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
+
+trace = logging.getLogger("fsdp_mt.trace")
+
+_Views = list[Sequence[torch.Tensor]]  # for each sharded parameter, its pieces
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Tree:
+    """What the units under one root share: two streams, and the end of the backward pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.units: list[Unit] = []
+        self.gather_stream = devices.SideStream(device)
+        self.reduce_stream = devices.SideStream(device)
+        self.depth = 0  # forward passes in progress
+        self._backward_is_open = False
+
+    def open_backward(self) -> None:
+        """Have `_close_backward` run when autograd is done. Any unit may be the first to ask."""
+        if not self._backward_is_open:
+            self._backward_is_open = True
+            Variable._execution_engine.queue_callback(self._close_backward)
+
+    def settle(self) -> None:
+        """Clean up after a backward pass that raised, since autograd then drops its callbacks."""
+        if self._backward_is_open and not _in_backward():
+            self._close_backward()
+
+    def _close_backward(self) -> None:
+        self._backward_is_open = False
+        for unit in self.units:
+            unit.end_backward()
+        self.reduce_stream.hold_compute()
+        if any(unit.wrapper.move_grads_to_cpu for unit in self.units):
+            devices.synchronize(self.device)
+
+
+class Unit:
+    """Drives the parameters of one FSDP wrapper through the states of training."""
+
+    def __init__(self, wrapper: "FullyShardedDataParallel", name: str, tree: Tree) -> None:
+        self.wrapper = wrapper
+        self.name = name
+        self.tree = tree
+        self._is_gathered = False
+        self._calls_in_backward: set[object] = set()
+        tree.units.append(self)
+
+    @property
+    def _shards(self) -> list[ShardedParameter]:
+        return self.wrapper._shards
+
+    @property
+    def _stays_gathered(self) -> bool:
+        """The root's weights outlive its forward pass, so that a criterion can use them."""
+        return bool(self.wrapper._is_root and self.wrapper.disable_reshard_on_root)
+
+    def move(self, event: Event) -> None:
+        before = self.wrapper.training_state
+        after = vars(self.wrapper)["training_state"] = next_state(self.name, before, event)
+        self._trace("%s: %s -> %s", event.name.lower(), before.name, after.name)
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _in_backward():
+            # A checkpoint outside the wrapper is recomputing. Backward will need the parameters
+            # next, so they stay gathered.
+            self.move(Event.REPLAY)
+            self.tree.open_backward()
+            if not self._is_gathered:
+                self._gather()
+            return self._call(args, kwargs)
+
+        self.tree.settle()
+        self.move(Event.START_FORWARD)
+        if self.tree.depth == 0:
+            self.tree.gather_stream.wait_for_compute()  # for the optimizer's step
+        self.tree.depth += 1
+        try:
+            self._gather()  # always, as nothing tells whether the masters have changed
+            return self._call(args, kwargs)
+        finally:
+            self.tree.depth -= 1
+            keep_for_backward = torch.is_grad_enabled() and not self.wrapper.reshard_after_forward
+            if not (self._stays_gathered or keep_for_backward):
+                self.release()
+            self.move(Event.END_FORWARD)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.wrapper.module.module
+        if not torch.is_grad_enabled():
+            self._bind([shard.views() for shard in self._shards])
+            return module(*args, **kwargs)
+
+        call = object()
+        views = self._differentiable_views(call)
+        self._bind(views)
+        inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.grad_fn is not None]
+        older = {tensor.grad_fn for tensor in _with_bases(inputs)}
+        if inputs and not any(shard.master.requires_grad for shard in self._shards):
+            inputs[0].register_hook(lambda grad: self._end_call(call))
+
+        output = module(*args, **kwargs)
+
+        # Backward can enter through any new tensor, also one that was put into a cache argument.
+        start = functools.partial(self._start_backward, call, views)
+        for tensor in _with_bases(tensors_in((output, args, kwargs))):
+            if tensor.grad_fn is not None and tensor.grad_fn not in older:
+                tensor.register_hook(start)
+        return output
+
+    def _differentiable_views(self, call: object) -> _Views:
+        trained = [shard for shard in self._shards if shard.master.requires_grad]
+        masters = [shard.master for shard in trained]
+        outputs = iter(_Unshard.apply(self, call, trained, *masters) if trained else ())
+        return [
+            [next(outputs) for _ in shard.pieces] if shard in trained else shard.views()
+            for shard in self._shards
+        ]
+
+    def _start_backward(self, call: object, views: _Views, grad: torch.Tensor) -> None:
+        if call in self._calls_in_backward:
+            return
+        self.move(Event.START_BACKWARD)
+        self.tree.open_backward()
+        self._calls_in_backward.add(call)
+        if not self._is_gathered:
+            self._gather()
+        self._bind(views)  # for a checkpoint inside the wrapper
+
+    def reduce(
+        self, call: object, shards: list[ShardedParameter], grads: Sequence[torch.Tensor]
+    ) -> None:
+        """Average one call's gradients over the ranks, and add them to the shards'."""
+        self.move(Event.REDUCE)
+        self.tree.open_backward()
+        self._end_call(call)
+        wrapper, remaining = self.wrapper, iter(grads)
+        for shard in shards:
+            full = shard.join([next(remaining) for _ in shard.pieces])
+            self._trace("reduce-scatter of %d elements", full.numel())
+            self.tree.reduce_stream.wait_for_compute()
+            with self.tree.reduce_stream.active():
+                devices.keep_for_current_stream(full)
+                if wrapper.fp32_reduce_scatter:
+                    full = full.float()
+                divisor = wrapper.gradient_postdivide_factor
+                if full.dtype == torch.float16:  # whose sum could overflow
+                    full.div_(wrapper.gradient_predivide_factor)
+                else:
+                    divisor *= wrapper.gradient_predivide_factor
+                group = wrapper.process_group_reduce_scatter
+                grad = collectives.reduce_scatter(full, group, shard.master.dtype)
+                shard.accumulate(grad.div_(divisor), offload=wrapper.move_grads_to_cpu)
+
+    def _end_call(self, call: object) -> None:
+        self._calls_in_backward.discard(call)
+        if not self._calls_in_backward and not self._stays_gathered:
+            self.release()
+
+    def end_backward(self) -> None:
+        self.move(Event.END_BACKWARD)
+        self._calls_in_backward.clear()
+        self.release()
+
+    def release(self) -> None:
+        """Take the gathered parameters from the modules, and free them unless they are the root's."""
+        for shard in self._shards:
+            shard.unbind()
+            if not self._stays_gathered:
+                shard.free()
+        self._is_gathered &= self._stays_gathered
+
+    def _gather(self) -> None:
+        with self.tree.gather_stream.active():
+            for shard in self._shards:
+                self._trace("all-gather of %d elements a rank", shard.master.numel())
+                shard.gather()
+        self.tree.gather_stream.hold_compute()
+        self._is_gathered = True
+
+    def _bind(self, views: _Views) -> None:
+        for shard, pieces in zip(self._shards, views, strict=True):
+            shard.bind(pieces)
+
+    def _trace(self, message: str, *values: Any) -> None:
+        trace.debug("rank %d | %s | " + message, self.wrapper.rank, self.name, *values)
+
+
+def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A view that is changed in place loses its hooks, but its base keeps them."""
+    return tensors + [tensor._base for tensor in tensors if tensor._base is not None]
+
+
+class _Unshard(torch.autograd.Function):
+    """Leads from the master shards to the gathered parameters, and back by reduce-scatter.
+
+    It is the first node of a unit's call, so autograd runs it last. Each call has its own, which is
+    why repeated and skipped calls need no bookkeeping, and no hooks pile up.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, unit: Unit, call: object, shards: list[ShardedParameter], *masters: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.unit, ctx.call, ctx.shards = unit, call, shards
+        return tuple(view for shard in shards for view in shard.views())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, ...]:
+        ctx.unit.reduce(ctx.call, ctx.shards, grads)
+        return (None,) * (3 + len(ctx.shards))

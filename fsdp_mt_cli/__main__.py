@@ -1,0 +1,4 @@
+from fsdp_mt_cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Parses the command line, and turns errors that are meant for the user into a message."""
+
+import argparse
+import importlib.metadata
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from fsdp_mt.errors import FsdpMtError, describe
+from fsdp_mt_cli import demo, evaluate, prepare, train, translate, user_dir
+
+_COMMANDS = {
+    "demo": demo,
+    "prepare": prepare,
+    "train": train,
+    "translate": translate,
+    "evaluate": evaluate,
+    "user-dir": user_dir,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="fsdp-mt",
+        description="Train multilingual translation models that are too large for one GPU.",
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("fsdp-mt"))
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    # Before fairseq is imported, which would otherwise set up a log of its own.
+    logging.basicConfig(format="fsdp-mt: %(message)s", level=logging.WARNING)
+    try:
+        args.run(args)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (FsdpMtError, OSError) as error:
+        sys.exit(describe(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

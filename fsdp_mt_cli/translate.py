@@ -1,0 +1,33 @@
+"""Translate standard input, line by line."""
+
+import argparse
+import itertools
+import sys
+
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.text import decode_lines
+from fsdp_mt_cli.arguments import add_model_and_beam
+
+_LINES_AT_ONCE = 2000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_beam(parser)
+    parser.add_argument("--from", dest="source", metavar="LANG", required=True)
+    parser.add_argument("--to", dest="target", metavar="LANG", required=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    from fairseq_plugins.translator import Translator
+
+    translator, pair = Translator(args.model), Pair(args.source, args.target)
+    translator.task(pair)  # refuses an unknown language before any input is awaited
+    if pair not in translator.pairs:
+        trained = ", ".join(map(str, translator.pairs))
+        print(f"fsdp-mt: The model was trained on {trained}, but not on {pair}.", file=sys.stderr)
+
+    lines = decode_lines(sys.stdin.buffer, "the input")
+    while batch := list(itertools.islice(lines, 1 if sys.stdin.isatty() else _LINES_AT_ONCE)):
+        for line in translator.translate(batch, pair, args.beam):
+            sys.stdout.buffer.write(f"{line}\n".encode())
+        sys.stdout.buffer.flush()
