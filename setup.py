@@ -38,7 +38,9 @@ setup(
         "torch>=2.11",
         "tqdm",
     ],
-    extras_require={"dev": ["mypy", "pytest", "ruff"]},
+    extras_require={
+        "dev": ["mypy", "pytest", "ruff", "setuptools>=70.1", "transformers", "types-PyYAML"]
+    },
     entry_points={"console_scripts": ["fsdp-mt = fsdp_mt_cli.main:main"]},
     cmdclass={"build_py": BuildWithHookAndRecipes},
 )

@@ -21,6 +21,11 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        if name == "omegaconf":
+            # Both import this first. A finder that has since gone ahead of us, as pytest's does,
+            # would load them unmended.
+            sys.meta_path.remove(self)
+            sys.meta_path.insert(0, self)
         if not name.startswith(("fairseq.", "hydra.")):
             return None
         from _fsdp_mt_hook.loader import find_mended

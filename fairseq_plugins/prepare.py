@@ -74,7 +74,8 @@ def _write_split(
 ) -> None:
     prefixes = [str(out / f"{split.name}.{split.pair}.{language}") for language in split.pair]
     builders = [
-        indexed_dataset.make_builder(f"{prefix}.bin", "mmap", len(dictionary)) for prefix in prefixes
+        indexed_dataset.make_builder(f"{prefix}.bin", "mmap", len(dictionary))
+        for prefix in prefixes
     ]
     for batch in _batches(split):
         for builder, lines in zip(builders, zip(*batch, strict=True), strict=True):

@@ -106,7 +106,9 @@ def _complete_components(cfg: DictConfig) -> None:
             raise OptionError(f"There is no {component} {name!r} that a recipe can use.{hint}")
     name = cfg.model._name
     if models.ARCH_MODEL_NAME_REGISTRY[name] not in models.MODEL_DATACLASS_REGISTRY:
-        complete_node(cfg.model, models.ARCH_MODEL_REGISTRY[name], models.ARCH_CONFIG_REGISTRY[name])
+        complete_node(
+            cfg.model, models.ARCH_MODEL_REGISTRY[name], models.ARCH_CONFIG_REGISTRY[name]
+        )
     add_defaults(cfg)
 
 

@@ -39,7 +39,9 @@ class Translator:
         subword_model = self._task_state["subword_model"]
         self._subwords = Subwords(subword_model) if subword_model else None
         if self._subwords is None:
-            logger.warning("The model has no subword model, so text must be tokenized as its data was.")
+            logger.warning(
+                "The model has no subword model, so text must be tokenized as its data was."
+            )
 
         options = state["cfg"]["model"]
         options = options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)

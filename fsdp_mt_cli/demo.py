@@ -17,7 +17,7 @@ from fsdp_mt_cli.evaluate import evaluate, table
 
 _PHRASES = {"train": 8000, "valid": 100, "test": 200}
 _PIECES = 1500
-_UPDATES = 1000
+_UPDATES = 800
 _BEAM = 2
 
 _OVERRIDES = (
@@ -29,15 +29,14 @@ _OVERRIDES = (
     "model.dropout=0",
     "dataset.max_tokens=500",
     "lr_scheduler=polynomial_decay",
-    "lr_scheduler.warmup_updates=100",
-    f"lr_scheduler.total_num_update={_UPDATES}",
-    f"optimization.max_update={_UPDATES}",
     "optimization.lr=0.004",
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", type=Path, default=Path("demo"), help="default: demo")
+    parser.add_argument(
+        "--out", metavar="DIR", type=Path, default=Path("demo"), help="default: demo"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -77,6 +76,11 @@ def _prepare(data: Path) -> None:
 def _train(data: Path, model: Path, log_path: Path) -> None:
     """Run `fsdp-mt train`, which resumes if the demo was run here before."""
     command = [sys.executable, "-m", "fsdp_mt_cli", "train", "tiny", *_OVERRIDES]
+    command += [f"optimization.max_update={_UPDATES}", f"lr_scheduler.total_num_update={_UPDATES}"]
+    command += [
+        f"lr_scheduler.warmup_updates={_UPDATES // 8}",
+        f"common.log_interval={_UPDATES // 8}",
+    ]
     command += [f"task.data='{data}'", f"checkpoint.save_dir='{model}'"]
     start, line = time.monotonic(), ""
     with (

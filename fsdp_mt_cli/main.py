@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="fsdp-mt",
         description="Train multilingual translation models that are too large for one GPU.",
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("fsdp-mt"))
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("fsdp-mt")
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

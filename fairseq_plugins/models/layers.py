@@ -16,7 +16,9 @@ Cache = dict[str, tuple[Tensor, Tensor]]
 
 # fairseq's encoder layers hold these unused copies of their weights, and so do its checkpoints.
 FAST_PATH_COPIES = tuple(
-    f"{name}_{kind}" for name in ("in_proj", "out_proj", "fc1", "fc2") for kind in ("weight", "bias")
+    f"{name}_{kind}"
+    for name in ("in_proj", "out_proj", "fc1", "fc2")
+    for kind in ("weight", "bias")
 )
 
 

@@ -132,7 +132,9 @@ class Decoder(TransformerDecoderBase):
         key = self._get_full_incremental_state_key("caches")
         return incremental_state.setdefault(key, [{} for _ in range(self.num_layers)])
 
-    def reorder_incremental_state(self, incremental_state: dict[str, Any], new_order: Tensor) -> None:
+    def reorder_incremental_state(
+        self, incremental_state: dict[str, Any], new_order: Tensor
+    ) -> None:
         for cache in self._caches(incremental_state) or ():
             for kind, (keys, values) in cache.items():
                 # A sentence's beams share their source, which so changes only when sentences end.
@@ -183,7 +185,9 @@ class FsdpTransformer(TransformerModelBase):
         features_only: bool = False,
         **ignored: Any,
     ) -> tuple[Tensor, dict[str, Any]]:
-        return self.decoder(prev_output_tokens, self.encoder(src_tokens), features_only=features_only)
+        return self.decoder(
+            prev_output_tokens, self.encoder(src_tokens), features_only=features_only
+        )
 
 
 def _check(cfg: Any, task: Any) -> None:

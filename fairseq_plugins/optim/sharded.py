@@ -1,36 +1,68 @@
-"""Loss scaling and clipping for an optimizer that sees only this rank's shards."""
+"""Any element-wise optimizer of fairseq's, on a sharded model."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from fairseq.optim import FairseqOptimizer, MemoryEfficientFP16Optimizer
+from fairseq import optim
 
+from fsdp_mt.errors import OptionError
 from fsdp_mt.optim.norm import squared_norm
+from fsdp_mt.sharding import FullyShardedDataParallel, collectives
+from fsdp_mt.sharding.layout import Layout
 
 
-class ShardedOptimizer(MemoryEfficientFP16Optimizer):
-    """Collects normalising, unscaling and clipping into one factor, which the step applies.
+class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
+    """Steps this rank's slice of each parameter, as the plain optimizer would step the whole.
 
-    fairseq's class of this job is named for fp16, but it only needs its scaler taken out to serve
-    fp32 and bf16. The weights that it steps are fp32 in every case.
+    Normalising, unscaling and clipping are collected into one factor, which the step applies.
+    fairseq's class for that is named for fp16, but without its scaler it serves fp32 and bf16 too.
     """
 
-    def __init__(self, cfg: Any, optimizer: FairseqOptimizer) -> None:
+    def __init__(self, cfg: Any, model: FullyShardedDataParallel) -> None:
+        self._model = model
+        layout = Layout(model)
+        self._shards = [shard for shard in layout.shards if shard.master.requires_grad]
+        inner = optim.build_optimizer(cfg.optimizer, [entry.local for entry in layout.trained()])
+        if not inner.supports_flat_params:
+            raise OptionError(
+                f"--optimizer {cfg.optimizer._name} needs whole tensors, and FSDP gives it slices. "
+                "Use adam, cpu_adam or another optimizer that works element by element."
+            )
         if not cfg.common.fp16:
             cfg = copy.deepcopy(cfg)
             cfg.common.bf16, cfg.common.fp16_scale_window = True, 1  # how to ask for no scaler
-        super().__init__(cfg, None, optimizer, allow_unsupported=True)
+        super().__init__(cfg, None, inner, allow_unsupported=True)
 
-    def clip_grad_norm(
-        self, max_norm: float, sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        """Clip by the norm over all shards, and return it. In fp16, raise if it overflowed."""
-        squares = squared_norm(param.grad for param in self.params if param.grad is not None)
-        norm = float(sum_over_ranks(squares)) ** 0.5 * self._multiply_factor
+    def backward(self, loss: torch.Tensor) -> None:
+        if loss.requires_grad:  # or else LayerDrop has skipped all that isn't frozen
+            super().backward(loss)
+
+    def all_reduce_grads(self, module: Any) -> None:
+        """Hand the reduced gradients to the slices of the parameters that any rank has used."""
+        reduced = [shard for shard in self._shards if shard.master.grad is not None]
+        here = torch.tensor([used for shard in reduced for used in shard.used], dtype=torch.int32)
+        anywhere = iter(self._sum_over_ranks(here).tolist() if reduced else ())
+        for shard in reduced:
+            for param, grad in zip(shard.slices, shard.split_shard(shard.master.grad), strict=True):
+                param.grad = grad if next(anywhere) else None
+
+    def clip_grad_norm(self, max_norm: float, aggregate_norm_fn: Any = None) -> torch.Tensor:
+        """Clip by the norm over all ranks, and return it. In fp16, raise if it overflowed."""
+        grads = (shard.master.grad for shard in self._shards)
+        squares = self._sum_over_ranks(squared_norm(grad for grad in grads if grad is not None))
+        norm = float(squares) ** 0.5 * self._multiply_factor
         if self.scaler is not None:
             self.scaler.check_overflow(norm)
         if max_norm > 0:
             self._multiply_factor *= min(1.0, max_norm / (norm + 1e-6))
         return torch.tensor(norm)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for shard in self._shards:
+            shard.master.grad = None
+
+    def _sum_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(self._model.compute_device)
+        return collectives.all_reduce(tensor, self._model.process_group)

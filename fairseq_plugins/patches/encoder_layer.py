@@ -21,7 +21,9 @@ def init_without_copies(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         delattr(self, name)
 
 
-def load_without_copies(self: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+def load_without_copies(
+    self: nn.Module, state_dict: dict[str, Any], prefix: str, *args: Any
+) -> None:
     """Loads files with or without the copies, and leaves the fast path switched off."""
     for name in FAST_PATH_COPIES:
         state_dict.pop(prefix + name, None)

@@ -39,5 +39,7 @@ def convert_namespace_to_omegaconf(args: argparse.Namespace) -> DictConfig:
     """fairseq carries over only the flags of its own nodes."""
     cfg = stock_convert(args)
     with open_dict(cfg):
-        cfg.fsdp = {field.name: getattr(args, dest, field.default) for dest, field in _FIELDS.items()}
+        cfg.fsdp = {
+            field.name: getattr(args, dest, field.default) for dest, field in _FIELDS.items()
+        }
     return cfg

@@ -25,7 +25,9 @@ class Trainer(StockTrainer):
         if isinstance(cfg, Namespace):
             cfg = convert_namespace_to_omegaconf(cfg)
         if feature := stock_only_feature(cfg):
-            logger.warning("%s runs on fairseq's own trainer, without our mends to its step.", feature)
+            logger.warning(
+                "%s runs on fairseq's own trainer, without our mends to its step.", feature
+            )
             return StockTrainer(cfg, *args, **kwargs)
         chosen = sharded.ShardedTrainer if is_sharded(cfg) else trainer.Trainer
         return chosen(cfg, *args, **kwargs)

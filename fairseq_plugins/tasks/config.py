@@ -97,7 +97,9 @@ def to_stock_args(cfg: Any) -> Namespace:
                 f"{', '.join(filter(None, choices))}."
             )
     if args.sampling_temperature <= 0:
-        raise OptionError(f"--sampling-temperature must be above 0, not {args.sampling_temperature}.")
+        raise OptionError(
+            f"--sampling-temperature must be above 0, not {args.sampling_temperature}."
+        )
     return args
 
 

@@ -58,9 +58,13 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
 
         folders = [Path(folder) for folder in args.data.split(os.pathsep)]
         if args.lang_pairs is None:
-            found = {pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)}
+            found = {
+                pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)
+            }
             if not found:
-                raise DataError(f"{args.data} has no training data. Make it with `fsdp-mt prepare`.")
+                raise DataError(
+                    f"{args.data} has no training data. Make it with `fsdp-mt prepare`."
+                )
             args.lang_pairs = [str(pair) for pair in sorted(found)]
         pairs = parse_pairs(",".join(args.lang_pairs))
         if args.langs is None and args.lang_dict is None:
@@ -68,7 +72,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         try:
             task = super().setup_task(args, **kwargs)
         except (AssertionError, ValueError) as error:
-            raise OptionError(f"The task's languages or dictionaries don't agree: {error}") from error
+            raise OptionError(
+                f"The task's languages or dictionaries don't agree: {error}"
+            ) from error
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
             logger.warning("No token names the target language. Add --decoder-langtok.")
         if (folders[0] / SUBWORD_MODEL).is_file():
@@ -133,7 +139,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
 
 def inference_config(**options: Any) -> FsdpTranslationConfig:
     """The task's config outside a training run, where it has no other nodes to refer to."""
-    return FsdpTranslationConfig(seed=1, dataset_impl=None, train_subset="train", path=None, **options)
+    return FsdpTranslationConfig(
+        seed=1, dataset_impl=None, train_subset="train", path=None, **options
+    )
 
 
 def _marks_target(encoder_spec: str | None, decoder_spec: str | None) -> bool:

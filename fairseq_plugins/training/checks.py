@@ -45,9 +45,6 @@ def check_run(cfg: Any) -> None:
 
     if fsdp_options(cfg).recompute_policy:
         _set(cfg.model, "checkpoint_activations", True)
-    if is_sharded(cfg) and any(_get(cfg.model, f"{x}coder_layerdrop") for x in ("en", "de")):
-        # A skipped layer must have no gradient. Inside a larger unit it would get one of zero.
-        _set(cfg.model, "min_params_to_wrap", 0)
     if cfg.distributed_training.cpu_offload and _get(cfg.optimizer, "_name") == "adam":
         _set(cfg.optimizer, "use_old_adam", True)  # apex's can't step host tensors
 

@@ -11,19 +11,19 @@ from fsdp_mt.sharding.layout import Layout
 
 
 class ShardedEma:
-    """A moving average of this rank's shards, in fp32, with the interface of fairseq's `EMA`."""
+    """A moving average of this rank's slices, in fp32, with the interface of fairseq's `EMA`."""
 
     fp32_params = None
 
     def __init__(self, model: nn.Module, cfg: Any) -> None:
-        self._model = model
+        self._layout = Layout(model)
         self._cfg = cfg
         self._decay = cfg.ema_decay
         self._averages = {
-            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-            if tensor.is_floating_point()
-            else tensor.clone()
-            for name, tensor in self._tensors().items()
+            name: tensor.to(
+                torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True
+            )
+            for name, tensor in self._layout.local_state().items()
         }
         if cfg.ema_seed_model is not None:
             extra_state = read_checkpoint(cfg.ema_seed_model)["extra_state"]
@@ -31,18 +31,11 @@ class ShardedEma:
                 raise CheckpointError(f"{cfg.ema_seed_model} was trained without --store-ema.")
             self.restore(extra_state["ema"])
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return dict(self._model.named_parameters()) | dict(self._model.named_buffers())
-
-    def _average_of(self) -> Any:
-        return {tensor: self._averages[name] for name, tensor in self._tensors().items()}.get
-
-    @torch.no_grad()
     def step(self, model: nn.Module, updates: int) -> None:
         self._decay = 0 if updates < self._cfg.ema_start_update else self._cfg.ema_decay
         if updates % self._cfg.ema_update_freq:
             return
-        for name, tensor in self._tensors().items():
+        for name, tensor in self._layout.local_state().items():
             average = self._averages[name]
             if tensor.is_floating_point():
                 average.lerp_(tensor.to(average), 1 - self._decay)
@@ -57,7 +50,7 @@ class ShardedEma:
         return self
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return Layout(self._model).gather(self._average_of())
+        return self._layout.state_dict(self._averages)
 
     def restore(self, weights: dict[str, torch.Tensor], build_fp32_params: bool = False) -> None:
-        Layout(self._model).load(weights, self._average_of())
+        self._layout.load_state_dict(weights, self._averages)

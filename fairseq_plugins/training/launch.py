@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,8 @@ def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) 
     def run(cfg: Any, **kwargs: Any) -> None:
         if dist.is_initialized():
             # fairseq sends everything through this group, and makes it on first use.
-            group = dist.new_group(timeout=datetime.timedelta(seconds=timeout))
+            with _threads_that_wait_their_turn():
+                group = dist.new_group(timeout=datetime.timedelta(seconds=timeout))
             stock.get_global_group._global_group = group
         main(cfg, **kwargs)
 
@@ -133,6 +134,26 @@ def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) 
         dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """On Linux, keep gloo threads that start in this context from interrupting others on waking.
+
+    When every core computes, gloo's socket thread interrupts the thread whose lock it needs, and
+    then spins for a whole time slice. That makes a small collective three times as slow.
+    """
+    is_adjustable = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if not is_adjustable or dist.get_backend() != dist.Backend.GLOO:
+        yield
+        return
+    with contextlib.suppress(OSError):  # a sandbox may forbid it, which costs only speed
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _explain(error: Exception, rank: int, timeout: float) -> str:
     if isinstance(error, FsdpMtError | FileNotFoundError | PermissionError):
         return describe(error)
@@ -142,5 +163,7 @@ def _explain(error: Exception, rank: int, timeout: float) -> str:
             "If that rank is only slow, raise --fsdp-timeout."
         )
     if isinstance(error, RuntimeError) and "by peer" in str(error):
-        return f"fsdp-mt: Rank {rank} lost its connection to a rank that has died. See that one's log."
+        return (
+            f"fsdp-mt: Rank {rank} lost its connection to a rank that has died. See that one's log."
+        )
     return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"

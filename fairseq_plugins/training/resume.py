@@ -12,6 +12,7 @@ from fairseq.logging import meters, metrics
 from fairseq_plugins.checkpoint_files import read_checkpoint
 from fairseq_plugins.models.layers import FAST_PATH_COPIES
 from fsdp_mt.errors import CheckpointError
+from fsdp_mt.sharding.optimizer_state import shard_state
 
 if TYPE_CHECKING:
     from fairseq_plugins.training.trainer import Trainer
@@ -61,7 +62,9 @@ def resume(
             if isinstance(meter, meters.TimeMeter):
                 meter.reset()
     updates = trainer.get_num_updates()
-    logger.info("Loaded checkpoint %s (epoch %d @ %d updates)", filename, position["epoch"], updates)
+    logger.info(
+        "Loaded checkpoint %s (epoch %d @ %d updates)", filename, position["epoch"], updates
+    )
     return extra
 
 
@@ -100,8 +103,8 @@ def _load_optimizer(
     is_named = any(isinstance(key, str) for key in saved["param_groups"][0]["params"])
     if trainer.can_name_optimizer_state():
         layout = trainer.layout
-        named = saved if is_named else _name_stock_state(state, layout.trained_names())
-        local = layout.shard_optimizer_state(named)
+        named = saved if is_named else _name_stock_state(state, [e.name for e in layout.trained()])
+        local = shard_state(layout, named, list(trainer.optimizer.params))
     elif is_named:
         raise CheckpointError("Unsharded 16-bit training can't take over its optimizer's state.")
     else:

@@ -32,11 +32,9 @@ def apply_fsdp_options(model: nn.Module, cfg: Any) -> None:
         logger.info("froze %d tensors", len(freeze(model, options.freeze)))
     recomputed = _apply_policy(model, options.recompute_policy)
 
-    layout = Layout(model)
-    shapes = layout.shapes()
     logger.info(
         "%s trained parameters, %d FSDP units, %d recomputed layers",
-        f"{sum(shapes[name].numel() for name in layout.trained_names()):,}",
+        f"{sum(entry.shape.numel() for entry in Layout(model).trained()):,}",
         sum(isinstance(module, FullyShardedDataParallel) for module in model.modules()),
         recomputed,
     )

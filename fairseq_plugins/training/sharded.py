@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from fairscale.nn import enable_wrap
-from fairseq import optim, utils
+from fairseq import utils
 from fairseq.checkpoint_utils import prune_state_dict
 from fairseq.distributed import utils as distributed_utils
 from fairseq.optim.lr_scheduler import build_lr_scheduler
@@ -16,7 +16,7 @@ from fairseq_plugins.optim.sharded import ShardedOptimizer
 from fairseq_plugins.training.ema import ShardedEma
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import OptionError
-from fsdp_mt.sharding import FullyShardedDataParallel, collectives
+from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.sharding.layout import Layout
 
 
@@ -35,7 +35,7 @@ class ShardedModel(FullyShardedDataParallel):
         """The whole weights on rank 0. Other ranks must call it too, and get only the buffers."""
         if args or kwargs:  # torch or fairscale, on its way through the modules
             return super().state_dict(*args, **kwargs)
-        return Layout(self).gather()
+        return Layout(self).state_dict()
 
 
 @contextlib.contextmanager
@@ -46,7 +46,9 @@ def fsdp_enable_wrap(options: Any) -> Iterator[None]:
     with enable_wrap(
         wrapper_cls=ShardedModel,
         process_group=distributed_utils.get_data_parallel_group(),
-        compute_device=torch.device(f"cuda:{torch.cuda.current_device()}" if uses_cuda(cfg) else "cpu"),
+        compute_device=torch.device(
+            f"cuda:{torch.cuda.current_device()}" if uses_cuda(cfg) else "cpu"
+        ),
         compute_dtype=dtype,
         mixed_precision=dtype is not None,
         fp32_reduce_scatter=options.fp32_reduce_scatter and dtype is not None,
@@ -59,7 +61,9 @@ def fsdp_enable_wrap(options: Any) -> Iterator[None]:
 
 
 class ShardedTrainer(Trainer):
-    def __init__(self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None) -> None:
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
         if utils.has_parameters(criterion):
             raise OptionError(
                 "A criterion with parameters can't be sharded. Move them into the model, or use "
@@ -76,13 +80,7 @@ class ShardedTrainer(Trainer):
             raise OptionError("This task runs the EMA model, which is sharded. Use legacy_ddp.")
 
     def _build_optimizer(self) -> None:
-        inner = optim.build_optimizer(self.cfg.optimizer, list(self.model.parameters()))
-        if not inner.supports_flat_params:
-            raise OptionError(
-                f"--optimizer {self.cfg.optimizer._name} needs whole tensors, and FSDP gives it "
-                "slices. Use adam, cpu_adam or another optimizer that works element by element."
-            )
-        self._optimizer = ShardedOptimizer(self.cfg, inner)
+        self._optimizer = ShardedOptimizer(self.cfg, self.get_model())
         self._lr_scheduler = build_lr_scheduler(self.cfg.lr_scheduler, self._optimizer)
         self._lr_scheduler.step_update(0)
 
@@ -92,12 +90,6 @@ class ShardedTrainer(Trainer):
 
     def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
-
-    def clip_grad_norm(self, clip_norm: float) -> torch.Tensor:
-        group = self.get_model().process_group
-        return self.optimizer.clip_grad_norm(
-            clip_norm, lambda squares: collectives.all_reduce(squares.to(self.device), group)
-        )
 
     def _check_grad_norms(self, grad_norm: torch.Tensor) -> None:
         """The norm comes out of an all-reduce, so the ranks can't disagree."""
@@ -111,4 +103,4 @@ class ShardedTrainer(Trainer):
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
         self.get_model().upgrade_state_dict(weights)
-        self.layout.load(prune_state_dict(weights, self.cfg.model))
+        self.layout.load_state_dict(prune_state_dict(weights, self.cfg.model))

@@ -16,6 +16,7 @@ from fairseq_plugins.training import resume
 from fairseq_plugins.training.savers import apply_fsdp_options
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.sharding.layout import Layout
+from fsdp_mt.sharding.optimizer_state import name_state
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,9 @@ _Log = dict[str, Any]
 class Trainer(StockTrainer):
     """fairseq's trainer with a step that counts every real batch, and state keyed by name."""
 
-    def __init__(self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None) -> None:
+    def __init__(
+        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+    ) -> None:
         apply_fsdp_options(model, cfg)
         super().__init__(cfg, task, model, criterion, quantizer)
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
@@ -155,12 +158,11 @@ class Trainer(StockTrainer):
 
     def can_name_optimizer_state(self) -> bool:
         """False if the optimizer steps other tensors than the model's, as fairseq's fp16 one does."""
-        layout = self.layout
-        return all(layout.holds(param) for param in self.optimizer.params)
+        return all(map(self.layout.entries_of, self.optimizer.params))
 
     def consolidate_optimizer(self) -> None:
         if not self.cfg.checkpoint.no_save_optimizer_state and self.can_name_optimizer_state():
-            self._gathered_optim_state = self.layout.name_optimizer_state(self.optimizer)
+            self._gathered_optim_state = name_state(self.layout, self.optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()

@@ -55,7 +55,9 @@ class _ModuleState:
     """The buffers and train/eval modes of a module and its children."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._saved = [(child, child.training, _clone(child._buffers)) for child in module.modules()]
+        self._saved = [
+            (child, child.training, _clone(child._buffers)) for child in module.modules()
+        ]
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:

@@ -51,7 +51,11 @@ def _relative_time(rng: random.Random) -> _Phrase:
     unit = rng.choice(list(_SECONDS_IN))
     seconds = rng.choice([-1, 1]) * rng.randrange(1, 10 ** rng.randint(1, 3)) * _SECONDS_IN[unit]
     return lambda language: dates.format_timedelta(
-        seconds, unit, threshold=10**9, add_direction=True, locale=language  # type: ignore[arg-type]
+        seconds,
+        unit,
+        threshold=10**9,
+        add_direction=True,
+        locale=language,  # type: ignore[arg-type]
     )
 
 

@@ -23,7 +23,9 @@ def read_lines(path: Path) -> Iterator[str]:
         with OPENERS.get(path.suffix, open)(path, "rb") as file:
             yield from decode_lines(file, str(path))
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise DataError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        raise DataError(
+            f"Can't read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from error
 
 
 def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:

@@ -36,7 +36,7 @@ def attend(
     """Attention over (batch, heads, length, head_dim) tensors.
 
     On CPU, at the lengths of sentences, plain products are as fast as torch's fused kernel, and
-    faster with dropout (benchmarks/attention.py).
+    faster with dropout (benchmarks/operations.py).
     """
     if query.is_cuda:
         return F.scaled_dot_product_attention(query, key, value, bias, dropout_p)

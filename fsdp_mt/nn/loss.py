@@ -97,7 +97,12 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, loss_grad: torch.Tensor, *unused: Any) -> tuple[Any, ...]:
         factor = loss_grad / ctx.scale
-        return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None, None
+        return (
+            *(None if grad is None else grad * factor for grad in ctx.saved_tensors),
+            None,
+            None,
+            None,
+        )
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

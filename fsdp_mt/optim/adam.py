@@ -48,13 +48,13 @@ class FusedAdam(torch.optim.Optimizer):
     def _advance(self, param: torch.Tensor) -> int:
         state = self.state[param]
         if not state:
-            state.update(step=0, exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
+            state.update(
+                step=0, exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param)
+            )
         state["step"] = int(state["step"]) + 1
         return state["step"]
 
-    def _update(
-        self, params: list[Any], step: int, group: dict[str, Any], scale: float
-    ) -> None:
+    def _update(self, params: list[Any], step: int, group: dict[str, Any], scale: float) -> None:
         beta1, beta2 = group["betas"]
         on_device = {"dtype": torch.float32, "device": params[0].device}
         adam(
@@ -63,7 +63,7 @@ class FusedAdam(torch.optim.Optimizer):
             [self.state[param]["exp_avg"] for param in params],
             [self.state[param]["exp_avg_sq"] for param in params],
             [],
-            [torch.full((), step - 1, **on_device) for _ in params],  # torch adds the 1
+            list(torch.full((len(params),), step - 1, **on_device)),  # torch adds the 1
             fused=True,
             grad_scale=None if scale == 1 else torch.full((), float(scale), **on_device),
             decoupled_weight_decay=True,

@@ -14,7 +14,7 @@ def freeze(model: nn.Module, pattern: str) -> list[str]:
 
     Every rank must call it, before the optimizer is built.
     """
-    known = list(Layout(model).shapes())
+    known = list(Layout(model).entries)
     names = [name for name in known if re.search(pattern, name)]
     if not names:
         raise OptionError(
@@ -26,12 +26,14 @@ def freeze(model: nn.Module, pattern: str) -> list[str]:
     modules = {clean_name(path): module for path, module in paths}
     places = {(modules[path], leaf) for path, _, leaf in (name.rpartition(".") for name in names)}
 
-    for unit in [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]:
+    for unit in [
+        module for module in model.modules() if isinstance(module, FullyShardedDataParallel)
+    ]:
         own = {place for shard in unit._shards for piece in shard.pieces for place in piece.places}
         if own & places:
             unit._freeze(places)
     for module, leaf in places:
         getattr(module, leaf).requires_grad_(False)
-    if not Layout(model).trained_names():
+    if not Layout(model).trained():
         raise OptionError(f"--freeze {pattern!r} matches every parameter, so nothing would train.")
     return names

@@ -65,15 +65,18 @@ def restore_parameters(shards: list[ShardedParameter], frozen: set[Place]) -> Pl
 
 
 def reshard(unit: Any, places: Places) -> None:
-    """Redo fairscale's grouping: the trained parameters are flattened, and the frozen ones not."""
+    """Redo fairscale's grouping, with one flat parameter for the trained and one for the frozen."""
     module = unit.module.module
     names = {param: name for name, param in module.named_parameters() if param in places}
-    flat = [param for param in names if param.requires_grad and unit.flatten_parameters]
-    apart = [param for param in names if not (param.requires_grad and unit.flatten_parameters)]
+    if unit.flatten_parameters:
+        kinds = ([p for p in names if p.requires_grad == trained] for trained in (True, False))
+        groups = [group for group in kinds if group]
+    else:
+        groups = [[param] for param in names]
 
-    unit._fsdp_wrapped_module = FlattenParamsWrapper(module, param_list=[flat])
-    unit.params = [*unit.module.flat_params, *apart]
-    unit._num_flatten_params = len(unit.module.flat_params)
-    groups = [flat, *([param] for param in apart)]
-    unit._param_name_groups = [[names[param] for param in group] for group in groups if group]
+    flat = FlattenParamsWrapper(module, param_list=groups if unit.flatten_parameters else [[]])
+    unit._fsdp_wrapped_module = flat
+    unit.params = list(flat.flat_params or names)
+    unit._num_flatten_params = len(flat.flat_params)
+    unit._param_name_groups = [[names[param] for param in group] for group in groups]
     unit._shard_parameters_()

@@ -1,5 +1,7 @@
 """One sharded parameter: its master shard, its gathered copy and its gradient."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +43,16 @@ class ShardedParameter:
         self._sizes = [piece.shape.numel() for piece in pieces]
         self._padding = master.numel() * group.size() - sum(self._sizes)
         self._host_grad: torch.Tensor | None = None
+        # Which pieces have had a gradient on this rank since `master.grad` was last cleared.
+        self.used = [False] * len(pieces)
+
+        # For each piece, the range of its elements that this rank holds. It may be empty.
+        start = group.rank() * master.numel()
+        offsets = itertools.accumulate([0, *self._sizes])
+        self.ranges = [
+            slice(*(min(max(edge - offset, 0), size) for edge in (start, start + master.numel())))
+            for offset, size in zip(offsets, self._sizes, strict=False)
+        ]
 
         self._full = torch.empty(master.numel() * group.size(), device=device, dtype=dtype)
         # Through .data, so that gathering again doesn't count as a change of what autograd saved.
@@ -52,6 +64,17 @@ class ShardedParameter:
         """The pieces, as views of a gathered tensor."""
         parts = full.split([*self._sizes, self._padding])
         return [part.view(piece.shape) for part, piece in zip(parts, self.pieces, strict=False)]
+
+    def split_shard(self, shard: Any) -> list[torch.Tensor]:
+        """This rank's range of each piece, as flat views of a tensor like the master."""
+        sizes = [part.stop - part.start for part in self.ranges]
+        return list(shard.detach().view(-1)[: sum(sizes)].split(sizes))
+
+    @functools.cached_property
+    def slices(self) -> list[nn.Parameter]:
+        """The master, piece by piece. An optimizer of these can skip a piece that wasn't used."""
+        trained = self.master.requires_grad
+        return [nn.Parameter(part, trained) for part in self.split_shard(self.master)]
 
     def gather_copy(self, shard: torch.Tensor) -> torch.Tensor:
         """Gather a tensor that is sharded like the master into new memory, with its padding."""
@@ -91,9 +114,17 @@ class ShardedParameter:
                 else:
                     vars(module)[name] = placeholder
 
-    def join(self, grads: Sequence[torch.Tensor]) -> torch.Tensor:
+    def join(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """The pieces' gradients end to end, padded for the reduce-scatter."""
-        return torch.cat([*(grad.reshape(-1) for grad in grads), grads[0].new_zeros(self._padding)])
+        if self.master.grad is None:
+            self.used = [False] * len(self.pieces)
+        self.used = [used or grad is not None for used, grad in zip(self.used, grads, strict=True)]
+        return torch.cat(
+            [
+                self._full.new_zeros(size) if grad is None else grad.reshape(-1)
+                for grad, size in zip([*grads, None], [*self._sizes, self._padding], strict=True)
+            ]
+        )
 
     def accumulate(self, grad: torch.Tensor, offload: bool) -> None:
         """Add a reduced gradient shard, which is on the compute device, to `master.grad`."""

@@ -151,7 +151,7 @@ class Unit:
         self._bind(views)  # for a checkpoint inside the wrapper
 
     def reduce(
-        self, call: object, shards: list[ShardedParameter], grads: Sequence[torch.Tensor]
+        self, call: object, shards: list[ShardedParameter], grads: Sequence[torch.Tensor | None]
     ) -> None:
         """Average one call's gradients over the ranks, and add them to the shards'."""
         self.move(Event.REDUCE)
@@ -226,10 +226,11 @@ class _Unshard(torch.autograd.Function):
         ctx: Any, unit: Unit, call: object, shards: list[ShardedParameter], *masters: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.unit, ctx.call, ctx.shards = unit, call, shards
+        ctx.set_materialize_grads(False)
         return tuple(view for shard in shards for view in shard.views())
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
         ctx.unit.reduce(ctx.call, ctx.shards, grads)
         return (None,) * (3 + len(ctx.shards))

@@ -17,6 +17,7 @@ from fsdp_mt.errors import ShardingError
 from fsdp_mt.optim.norm import squared_norm
 from fsdp_mt.sharding import collectives, ownership
 from fsdp_mt.sharding.layout import Layout, clean_name
+from fsdp_mt.sharding.optimizer_state import name_state, shard_state
 from fsdp_mt.sharding.parameter import ShardedParameter
 from fsdp_mt.sharding.runtime import Tree, Unit
 from fsdp_mt.sharding.states import Event
@@ -86,7 +87,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
             shard.unbind()
 
     def _freeze(self, frozen: set[ownership.Place]) -> None:
-        """Shard this unit anew, with the parameters at these places outside the flat one."""
+        """Shard this unit anew, with the parameters at these places frozen and kept apart."""
         places = ownership.restore_parameters(self._shards, frozen)
         with _quiet_fairscale():
             ownership.reshard(self, places)
@@ -176,12 +177,12 @@ class FullyShardedDataParallel(FairscaleFsdp):
 
     def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
         """The optimizer's whole state, by parameter name, on rank 0. Every rank must call it."""
-        state = Layout(self).name_optimizer_state(optim)
+        state = name_state(Layout(self), optim)
         return state if self.rank == 0 else None
 
     def get_shard_from_optim_state_dict(self, full_optim_state_dict: Any) -> dict[str, Any]:
-        """This rank's part of a whole optimizer state, ready for `load_state_dict`."""
-        return Layout(self).shard_optimizer_state(full_optim_state_dict)
+        """This rank's part of a whole optimizer state, for an optimizer of `parameters()`."""
+        return shard_state(Layout(self), full_optim_state_dict, list(self.parameters()))
 
     def __getstate__(self) -> Any:
         raise ShardingError(

@@ -1,0 +1,29 @@
+# Each target creates .venv when it is missing. Python 3.10 to 3.12 and a C++ compiler are needed.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	@$(BIN)/fsdp-mt demo
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+# pip 24.1 and newer reject the metadata of the OmegaConf that fairseq pins.
+$(INSTALLED): setup.py requirements.lock fsdp_mt.pth
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info < (3, 13) else \
+		"fsdp-mt needs Python 3.10 to 3.12. Choose one with: make PYTHON=python3.12")'
+	@echo "Installing into .venv. fairseq is built from source, so this takes a few minutes."
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet pip==24.0
+	@$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+
+def relative_error(actual, expected):
+    """The norm of the difference of two dicts of tensors, over the norm of the expected one."""
+    assert actual.keys() == expected.keys()
+    if not expected:
+        return 0.0
+    difference = sum(
+        (actual[k].double().cpu() - expected[k].double()).square().sum() for k in expected
+    )
+    return (
+        float(difference / sum(tensor.double().square().sum() for tensor in expected.values()))
+        ** 0.5
+    )
+
+
+def assert_same_updates(actual, expected, rel=1e-4):
+    assert expected
+    assert [update["wpb"] for update in actual] == [update["wpb"] for update in expected]
+    for key in ("loss", "gnorm"):
+        assert [u[key] for u in actual] == pytest.approx([u[key] for u in expected], rel=rel), key
+
+
+def load(save_dir):
+    return torch.load(save_dir / "checkpoint_last.pt", weights_only=False)
+
+
+def learnt(weights):
+    """The tensors of a state dict that are parameters in the stock model and in ours."""
+    unused = ("_weight", "_bias", "version", "_float_tensor")
+    return {name: tensor for name, tensor in weights.items() if not name.endswith(unused)}

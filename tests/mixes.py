@@ -1,0 +1,314 @@
+"""Random mixes of memory savers, and the reference that each must equal.
+
+The reference is the stock model, criterion and Adam in one plain process. Nothing at the top of
+this module imports the plugin, so that it can run there.
+"""
+
+import copy
+import random
+import re
+from argparse import Namespace
+from collections import Counter
+from dataclasses import dataclass
+from itertools import product
+from unittest import mock
+
+import numpy as np
+import torch
+
+from tests.ranks import rank_and_size
+from tests.runs import PLUGIN, SMALL, parse, parse_flags
+
+UPDATES = 3
+LAYERS = 2  # on each side
+SMOOTHING, LR, EPS, DECAY, CLIP = 0.1, 1e-3, 1e-6, 0.1, 2.0
+FROZEN = (
+    "embed_tokens",
+    r"encoder\.layers\.0\.",
+    r"^encoder\.",
+    r"layers\.1\.fc1|\.bias",
+    r"embed_tokens|output_projection|coder\.layer_norm",  # all that the root owns
+)
+
+
+@dataclass(frozen=True)
+class Mix:
+    seed: int = 0
+    ranks: int = 2
+    our_model: bool = True
+    our_criterion: bool = True
+    our_adam: bool = True
+    reshard: bool = True
+    flatten: bool = True
+    policy: str | None = "all"
+    recompute_outside: bool = False
+    offload_weights: bool = False
+    offload_activations: bool = False
+    accumulation: int = 1
+    missing_batches: int = 0  # in the last update
+    freeze: str | None = None
+    layerdrop: float = 0.0
+    tied: bool = True
+    forwards: int = 1
+    precision: str = "fp32"
+    dropout: float = 0.0
+    device: str = "cpu"
+
+    @classmethod
+    def draw(cls, seed, **fixed):
+        rng = random.Random(seed)
+        switches = (
+            "our_model our_criterion our_adam reshard recompute_outside offload_weights "
+            "offload_activations tied"
+        )
+        drawn = {name: rng.random() < 0.5 for name in switches.split()}
+        drawn |= {"ranks": rng.randint(1, 3), "accumulation": rng.randint(1, 4)} | fixed
+        drawn |= {
+            "flatten": rng.random() < 0.75,
+            "missing_batches": rng.randrange(drawn["ranks"]),
+            "policy": rng.choice([None, "all", "all", "every:2", "selective"]),
+            "freeze": rng.choice([None, None, None, *FROZEN]),
+            "layerdrop": rng.choice([0, 0, 0.3, 0.5]),
+            "forwards": rng.choice([1, 1, 2]),
+        }
+        return cls(seed, **drawn | fixed)
+
+    def batches(self, update):
+        """An update's micro-batches, which the ranks take in turn."""
+        count = self.ranks * self.accumulation - self.missing_batches * (update == UPDATES - 1)
+        return [batch(self.seed * 1000 + update * 100 + index) for index in range(count)]
+
+    def kept_layers(self, update, side):
+        draws = np.random.default_rng((self.seed, update, side)).random(LAYERS)
+        return [depth for depth in range(LAYERS) if draws[depth] > self.layerdrop]
+
+
+def batch(seed, vocabulary=31):
+    rng = random.Random(seed)
+    rows = rng.randint(1, 5)
+
+    def sentences():
+        return [
+            [rng.randrange(4, vocabulary) for _ in range(rng.randint(1, 7))] for _ in range(rows)
+        ]
+
+    def pad(lines, side):
+        tensors = [torch.tensor(line) for line in lines]
+        return torch.nn.utils.rnn.pad_sequence(tensors, True, 1, side)
+
+    sources, targets = sentences(), sentences()
+    return {
+        "ntokens": sum(len(line) + 1 for line in targets),
+        "target": pad([[*line, 2] for line in targets], "right"),
+        "net_input": {
+            "src_tokens": pad([[*line, 2] for line in sources], "left"),
+            "src_lengths": torch.tensor([len(line) + 1 for line in sources]),
+            "prev_output_tokens": pad([[2, *line] for line in targets], "right"),
+        },
+    }
+
+
+def toy_task(vocabulary=31):
+    from fairseq.data import Dictionary
+    from fairseq.tasks import FairseqTask
+
+    dictionary = Dictionary()
+    for word in range(vocabulary - len(dictionary)):
+        dictionary.add_symbol(f"w{word}")
+    return type("Toy", (FairseqTask,), dict.fromkeys(_DICTIONARIES, dictionary))(Namespace())
+
+
+_DICTIONARIES = ("source_dictionary", "target_dictionary")
+
+
+def _model_flags(mix):
+    # GELU, because rounding can put a ReLU's input on the other side of its kink.
+    return (
+        f"nowhere {SMALL} --encoder-layers {LAYERS} --decoder-layers {LAYERS} --activation-fn gelu "
+        f"--encoder-normalize-before --decoder-normalize-before --dropout {mix.dropout} "
+        f"--attention-dropout {mix.dropout} --label-smoothing {SMOOTHING} "
+        + "--share-all-embeddings "
+        * mix.tied
+    )
+
+
+def _reversed_sources(sample):
+    inputs = sample["net_input"]
+    return sample | {"net_input": inputs | {"src_tokens": inputs["src_tokens"].flip(0)}}
+
+
+def reference(mix):
+    """Each update's gradients, and the final weights."""
+    from fairseq.optim.adam import Adam
+
+    args = parse_flags(f"{_model_flags(mix)} --arch transformer --criterion label_smoothed_cross_entropy")
+    task = toy_task()
+    torch.manual_seed(mix.seed)
+    model, criterion = task.build_model(args), task.build_criterion(args)
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if mix.freeze and re.search(mix.freeze, name):
+            param.requires_grad_(False)
+    params = {n: p for n, p in model.named_parameters() if not n.endswith(("_weight", "_bias"))}
+    adam = Adam(params.values(), LR, eps=EPS, weight_decay=DECAY)
+
+    class SomeLayers(torch.nn.ModuleList):
+        def __iter__(self):
+            return (self[depth] for depth in self.kept)
+
+    gradients = []
+    for update in range(UPDATES):
+        for side, stack in enumerate((model.encoder, model.decoder)):
+            stack.layers.__class__, stack.layers.kept = SomeLayers, mix.kept_layers(update, side)
+        adam.zero_grad()
+        samples = mix.batches(update)
+        for sample in samples:
+            inputs = [sample, _reversed_sources(sample)][: mix.forwards]
+            loss = sum(criterion(model, each)[0] for each in inputs)
+            if loss.requires_grad:  # or all that isn't frozen was skipped
+                (loss / sum(sample["ntokens"] for sample in samples)).backward()
+        torch.nn.utils.clip_grad_norm_(params.values(), CLIP)
+        gradients.append({n: p.grad.clone() for n, p in params.items() if p.grad is not None})
+        adam.step()
+    return gradients, {name: param.detach() for name, param in params.items()}
+
+
+_CONFIGS = {}
+
+
+def _config(command):
+    """What `parse` gives, but from an earlier config with the same components, which is faster."""
+    args = parse_flags(command)
+    if (key := (args.optimizer, args.criterion)) not in _CONFIGS:
+        _CONFIGS[key] = parse(command)
+    cfg = copy.deepcopy(_CONFIGS[key])
+    for node, prefix in ((cfg.common, ""), (cfg.distributed_training, ""), (cfg.fsdp, "fsdp_")):
+        node.update({key: vars(args)[prefix + key] for key in node if prefix + key in args})
+    vars(cfg.model).clear()
+    vars(cfg.model).update(vars(args), _name=args.arch)
+    return cfg
+
+
+def build_trainer(mix, *more_flags):
+    """Our trainer, built as `fairseq-train` builds it."""
+    rank, size = rank_and_size()
+    recompute_inside = mix.policy and not mix.recompute_outside
+    switches = {
+        "--cpu": mix.device == "cpu",
+        f"--{mix.precision}": mix.precision != "fp32",
+        "--no-reshard-after-forward": not mix.reshard,
+        "--not-fsdp-flatten-parameters": not mix.flatten,
+        "--cpu-offload": mix.offload_weights,
+        "--checkpoint-activations": recompute_inside,
+        "--offload-activations": recompute_inside and mix.offload_activations,
+        f"--recompute-policy {mix.policy}": mix.policy,
+        f"--freeze '{mix.freeze}'": mix.freeze,
+    }
+    cfg = _config(
+        f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "
+        f"--arch {'fsdp_' * mix.our_model}transformer --optimizer {'cpu_' * mix.our_adam}adam "
+        f"--criterion {'fused_' * mix.our_criterion}label_smoothed_cross_entropy --seed {mix.seed} "
+        f"--lr {LR} --adam-eps {EPS} --weight-decay {DECAY} --clip-norm {CLIP} --fp16-init-scale 16 "
+        f"--encoder-layerdrop {mix.layerdrop} --decoder-layerdrop {mix.layerdrop} "
+        f"--distributed-world-size {size} --distributed-rank {rank} "
+        + " ".join([*(flag for flag, is_on in switches.items() if is_on), *more_flags])
+    )
+    from fairseq import distributed, trainer
+
+    from fsdp_mt.checkpoint_activations import checkpoint_wrapper
+
+    task = toy_task()
+    torch.manual_seed(mix.seed)
+    with distributed.fsdp_enable_wrap(cfg.distributed_training):
+        model = distributed.fsdp_wrap(task.build_model(cfg.model))
+    if mix.policy and mix.recompute_outside:
+        for unit in units_of(model)[1:]:
+            checkpoint_wrapper(unit, mix.offload_activations)
+    built = trainer.Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
+    built.reset_dummy_batch(batch(0))
+    return built
+
+
+def units_of(model):
+    from fsdp_mt.sharding import FullyShardedDataParallel
+
+    return [module for module in model.modules() if isinstance(module, FullyShardedDataParallel)]
+
+
+def local_batches(mix, update):
+    rank, size = rank_and_size()
+    samples = mix.batches(update)[rank::size]
+    return samples + [{}] * (mix.accumulation - len(samples))
+
+
+def gradients_at_each_step(trainer):
+    """A list that gains, on rank 0, the gradients by name that each step of the optimizer takes."""
+    gradients, step = [], trainer.task.optimizer_step
+
+    def record(optimizer, *args):
+        layout, factor = trainer.layout, optimizer._multiply_factor
+        slices = {entry.name: entry.local.grad for entry in layout.trained()}
+        whole = layout.gather({name: grad for name, grad in slices.items() if grad is not None})
+        gradients.append({name: grad * factor for name, grad in whole.items()})
+        step(optimizer, *args)
+
+    trainer.task.optimizer_step = record
+    return gradients
+
+
+def sharded(mix):
+    """Each update's gradients, the final weights, and counts that show what was switched on."""
+    from fsdp_mt import devices
+
+    trainer = build_trainer(mix)
+    units, seen = units_of(trainer.model), Counter()
+    for unit in units[1:]:
+
+        def count(module, args):
+            seen["replays" if torch._C._current_graph_task_id() != -1 else "calls"] += 1
+            seen[str(args[0].dtype)] += 1
+
+        unit.self_attn_layer_norm.register_forward_pre_hook(count)
+
+    if mix.forwards == 2:
+        once = trainer.criterion.forward
+
+        def twice(model, sample):
+            loss, size, log = once(model, sample)
+            return loss + once(model, _reversed_sources(sample))[0], size, log
+
+        trainer.criterion.forward = twice
+
+    def host_buffer(like, peer, make=devices.host_buffer):
+        seen["host gradients" if isinstance(like, torch.nn.Parameter) else "host activations"] += 1
+        return make(like, peer)
+
+    gradients = gradients_at_each_step(trainer)
+    with mock.patch.object(devices, "host_buffer", host_buffer):
+        for update in range(UPDATES):
+            assert trainer.train_step(local_batches(mix, update)) is not None
+    seen["units"] = len(units)
+    seen["local elements"] = sum(param.numel() for param in trainer.model.parameters())
+    state = trainer.model.state_dict()
+    names = {entry.name for entry in trainer.layout.entries.values()}
+    return gradients, {name: state[name] for name in names & state.keys()}, seen
+
+
+def expected_replays(mix):
+    """Backward replays each recomputed layer that it passes through."""
+
+    def trains(prefix):
+        return not mix.freeze or not all(
+            re.search(mix.freeze, f"{prefix}{leaf}") for leaf in ("fc2.weight", "fc2.bias")
+        )
+
+    period = 2 if mix.policy == "every:2" else 1
+    embedding_trains = not mix.freeze or not re.search(mix.freeze, "encoder.embed_tokens.weight")
+    count = 0
+    for update, side in product(range(UPDATES), (0, 1)):
+        if side == 0 and not mix.kept_layers(update, 1):
+            continue  # no decoder layer looks at the encoder
+        needs_gradient = embedding_trains or side == 1
+        for depth in mix.kept_layers(update, side):
+            needs_gradient |= trains(f"{('encoder', 'decoder')[side]}.layers.{depth}.")
+            count += needs_gradient and depth % period == 0
+    return count * mix.accumulation * mix.forwards * bool(mix.policy)

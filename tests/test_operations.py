@@ -1,0 +1,113 @@
+"""The engine's operations and optimizer, against torch's and fairseq's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fairseq.criterions.label_smoothed_cross_entropy import label_smoothed_nll_loss
+from fairseq.optim.adam import Adam
+
+from fsdp_mt.nn.attention import attend, attention_bias
+from fsdp_mt.nn.dropout import dropout
+from fsdp_mt.nn.linear import linear
+from fsdp_mt.nn.loss import projected_cross_entropy
+from fsdp_mt.optim.adam import FusedAdam
+from fsdp_mt.optim.norm import squared_norm
+from tests.compare import relative_error
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def value_and_gradients(function, inputs, device, dtype):
+    inputs = [tensor.to(device, dtype).requires_grad_() for tensor in map(torch.clone, inputs)]
+    value = function(*inputs)
+    gradients = torch.autograd.grad(value.square().sum() if value.ndim else value * 3, inputs)
+    return value.detach(), *gradients
+
+
+def assert_matches(function, exact, shapes, device, dtype):
+    torch.manual_seed(0)
+    inputs = [(torch.randn(shape) / 2).to(dtype) for shape in shapes]
+    expected = value_and_gradients(exact, inputs, "cpu", torch.float64)
+    for got, wanted in zip(
+        value_and_gradients(function, inputs, device, dtype), expected, strict=True
+    ):
+        assert relative_error({0: got}, {0: wanted}) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", BOUNDS)
+class TestInEachPrecision:
+    def test_linear(self, device, dtype):
+        assert_matches(linear, F.linear, [(3, 5, 16), (7, 16), (7,)], device, dtype)
+
+    def test_attention(self, device, dtype):
+        hidden = torch.tensor([[True, False, False, False], [False] * 4])[:, None, None]
+        assert_matches(
+            lambda q, k, v: attend(q, k, v, attention_bias(hidden.to(device), dtype), 0),
+            lambda q, k, v: F.scaled_dot_product_attention(q, k, v, ~hidden),
+            [(2, 3, 5, 8), (2, 3, 4, 8), (2, 3, 4, 8)],
+            device,
+            dtype,
+        )
+
+    def test_the_loss_over_several_chunks(self, device, dtype):
+        target = torch.arange(2100) % 50
+        assert_matches(
+            lambda x, w: projected_cross_entropy(x, w, target.to(device), 0.2).smoothed,
+            lambda x, w: label_smoothed_nll_loss((x @ w.T).log_softmax(1), target, 0.2)[0],
+            [(2100, 16), (50, 16)],
+            device,
+            dtype,
+        )
+
+
+def test_a_query_that_sees_nothing_gives_no_nan():
+    bias = attention_bias(torch.ones(1, 1, 1, 4, dtype=torch.bool), torch.float16)
+    x = torch.randn(1, 1, 4, 8).half()
+    assert attend(x, x, x, bias, 0).isfinite().all()
+
+
+@pytest.mark.parametrize("p", [0.1, 0.3, 0.9])
+def test_dropout_drops_independently_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    x = torch.ones(1001, 999, requires_grad=True)
+    y = dropout(x, p)
+    y.sum().backward()
+
+    dropped = y.flatten() == 0
+    assert dropped.float().mean().item() == pytest.approx(p, abs=2e-3)
+    for lane in range(4):  # each quarter of a 64-bit draw
+        assert dropped[lane::4].float().mean().item() == pytest.approx(p, abs=4e-3)
+    assert (dropped[1:] & dropped[:-1]).float().mean().item() == pytest.approx(p * p, abs=2e-3)
+    assert y.max().item() == pytest.approx(1 / (1 - p), rel=1e-4)
+    assert torch.equal(x.grad, y)
+
+
+def test_fused_adam_computes_fairseqs_update():
+    torch.manual_seed(0)
+    # An epsilon as large as the gradients shows where it is added.
+    options = {"lr": 0.01, "betas": (0.9, 0.98), "eps": 1e-3, "weight_decay": 0.1}
+    theirs = [torch.randn(size, requires_grad=True) for size in (1000, 33, 0)]
+    ours = [param.detach().clone().requires_grad_() for param in theirs]
+    stock, fused = Adam(theirs, **options), FusedAdam(ours, **options)
+
+    for step in range(20):
+        for index, (their, our) in enumerate(zip(theirs, ours, strict=True)):
+            skipped = index == 1 and step % 3 == 0
+            their.grad = None if skipped else torch.randn_like(their) * 1e-3
+            our.grad = None if skipped else their.grad * 8
+        stock.step()
+        fused.step(scale=8)
+
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-6)
+    torch.testing.assert_close(
+        fused.state_dict()["state"], stock.state_dict()["state"], rtol=1e-5, atol=1e-9
+    )
+
+
+def test_the_norm_of_a_large_flat_tensor_equals_float64s():
+    torch.manual_seed(0)
+    flat = torch.randn(10**6).repeat(100)[:-7]
+    exact = sum(part.double().square().sum() for part in flat.split(10**6)) ** 0.5
+    assert float(squared_norm([flat]) ** 0.5) == pytest.approx(float(exact), rel=1e-6)

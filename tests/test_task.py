@@ -1,0 +1,70 @@
+"""`fsdp_translation`, against the stock multilingual task."""
+
+import argparse
+
+import pytest
+import torch
+
+from fsdp_mt.errors import OptionError
+from tests.runs import PLUGIN, parse
+
+
+def option_strings(task_name):
+    import fairseq_plugins  # noqa: F401, I001
+    from fairseq.tasks import get_task
+
+    parser = argparse.ArgumentParser()
+    get_task(task_name).add_args(parser)
+    return {name: a.default for a in parser._actions for name in a.option_strings or [a.dest]}
+
+
+def test_it_takes_every_flag_of_the_stock_task_with_its_default():
+    assert option_strings("fsdp_translation") == option_strings("translation_multi_simple_epoch")
+
+
+def batches(command):
+    from fairseq import tasks
+
+    task = tasks.setup_task(parse(f"{command} --arch transformer").task)
+    task.load_dataset("train")
+    iterator = task.get_batch_iterator(task.dataset("train"), max_tokens=100, seed=3)
+    return list(iterator.next_epoch_itr())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--sampling-method temperature --sampling-temperature 5 --encoder-langtok src --decoder-langtok",
+        "--sampling-method uniform --encoder-langtok tgt --lang-tok-style mbart --left-pad-source False",
+        "--sampling-method RoundRobin --lang-dict {data}/langs.txt --fixed-dictionary {data}/dict.txt",
+        "--encoder-langtok src --decoder-langtok --lang-tok-replacing-bos-eos --langs fr,en,de",
+        """--sampling-weights "{{'main:en-de': 0.1, 'main:en-fr': 0.9}}" --virtual-epoch-size 99""",
+        "--lang-pairs de-en,en-de --truncate-source --max-source-positions 5 --enable-lang-ids",
+        """--extra-data '{{"mined": "{data}"}}' --extra-lang-pairs '{{"mined": "en-fr"}}' """
+        """--langtoks-specs main,mined --langtoks '{{"mined": ("src.mined", "tgt")}}'""",
+    ],
+)
+def test_it_makes_the_batches_of_the_stock_task(options, data, stock):
+    command = f"{data} --lang-pairs en-de,en-fr {options.format(data=data)}"
+    expected = stock(batches, f"{command} --task translation_multi_simple_epoch")
+    torch.testing.assert_close(batches(f"{command} --task fsdp_translation {PLUGIN}"), expected)
+
+
+def test_without_lang_pairs_it_takes_all_that_the_data_has(data):
+    command = f"{data} --task fsdp_translation {PLUGIN} --decoder-langtok"
+    torch.testing.assert_close(batches(command), batches(f"{command} --lang-pairs en-de,en-fr"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--sampling-method warm", "--sampling-method can't be 'warm'"),
+        ("--sampling-weights print(1)", "takes a Python dictionary"),
+        ("--lang-pairs en_de", "not a language pair"),
+        ("--langs en,de", "en-fr contains languages that are not in the language dictionary"),
+    ],
+)
+def test_bad_options_are_refused(options, message, data):
+    with pytest.raises(OptionError, match=message):
+        batches(f"{data} --task fsdp_translation {PLUGIN} {options}")
