@@ -1,4 +1,4 @@
-"""Turns parallel text into a data folder: a subword model, dictionaries and fairseq's binary files."""
+"""Turns parallel text into a data folder: subwords, dictionaries and fairseq's binary files."""
 
 import contextlib
 import itertools

@@ -1,7 +1,9 @@
 """Translates raw text with nothing but a checkpoint."""
 
 import argparse
+import itertools
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,9 @@ from fsdp_mt.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-_BATCH_TOKENS = 2000  # of the source
+_BATCH_TOKENS = 3200  # of the source
+_LENGTH_STEP = 32
+_MOST_GROWTH = 3  # from source to translation, in tokens
 
 
 class Translator:
@@ -60,7 +64,7 @@ class Translator:
     def translate(self, lines: Sequence[str], pair: Pair, beam: int) -> list[str]:
         """One translation for each line, in order. An empty line stays empty."""
         task = self.task(pair)
-        search = GenerationConfig(beam=beam, max_len_a=3, max_len_b=20)
+        search = GenerationConfig(beam=beam)
         generator = task.build_generator([self._model], search)
         parts = list(self._encode(lines, task))
         dataset = task.build_dataset_for_inference(
@@ -68,7 +72,8 @@ class Translator:
         )
 
         best: dict[int, list[int]] = {}
-        for batch in _by_length([len(tokens) for _, tokens in parts]):
+        for longest, batch in _by_length([len(tokens) for _, tokens in parts]):
+            generator.max_len_b = _MOST_GROWTH * longest
             sample = dataset.collater([dataset[index] for index in batch])
             if torch.cuda.is_available():
                 sample = utils.move_to_cuda(sample)
@@ -91,7 +96,7 @@ class Translator:
         for number, pieces in enumerate(split):
             if len(pieces) > limit:
                 logger.warning(
-                    "The line %r... has %d tokens, and the model takes %d. It is translated in parts.",
+                    "%r... has %d tokens, and the model takes %d. It is translated in parts.",
                     *(lines[number][:30], len(pieces), limit),
                 )
             for start in range(0, len(pieces), limit):
@@ -99,9 +104,13 @@ class Translator:
                 yield number, torch.tensor([*tokens, dictionary.eos()])
 
 
-def _by_length(lengths: list[int]) -> Iterator[list[int]]:
-    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    while order:
-        count = max(1, _BATCH_TOKENS // lengths[order[0]])
-        yield order[:count]
-        del order[:count]
+def _by_length(lengths: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Batches, each with its lengths' upper bound, which for a line is the same in any company."""
+
+    def bound(index: int) -> int:
+        return math.ceil(lengths[index] / _LENGTH_STEP) * _LENGTH_STEP
+
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    for longest, group in itertools.groupby(order, bound):
+        while batch := list(itertools.islice(group, max(1, _BATCH_TOKENS // longest))):
+            yield longest, batch

@@ -10,7 +10,7 @@ from fsdp_mt_cli.arguments import positive
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pairs", required=True, help="directions, like en-de,en-fr")
     corpora = {
-        "train": "prefixes: train finds train.en and train.de, or train.en-de.en and train.en-de.de",
+        "train": "prefixes: train finds train.en and train.de, or train.en-de.en and so on",
         "valid": "validation corpora (default: hold out up to 1,000 training pairs a direction)",
         "test": "test corpora",
     }

@@ -1,6 +1,7 @@
 """Translate standard input, line by line."""
 
 import argparse
+import io
 import itertools
 import sys
 
@@ -26,8 +27,9 @@ def run(args: argparse.Namespace) -> None:
         trained = ", ".join(map(str, translator.pairs))
         print(f"fsdp-mt: The model was trained on {trained}, but not on {pair}.", file=sys.stderr)
 
-    lines = decode_lines(sys.stdin.buffer, "the input")
-    while batch := list(itertools.islice(lines, 1 if sys.stdin.isatty() else _LINES_AT_ONCE)):
+    lines = decode_lines(io.FileIO(sys.stdin.fileno(), closefd=False), "the input")
+    at_once = 1 if sys.stdin.isatty() else _LINES_AT_ONCE
+    while batch := list(itertools.islice(lines, at_once)):
         for line in translator.translate(batch, pair, args.beam):
             sys.stdout.buffer.write(f"{line}\n".encode())
         sys.stdout.buffer.flush()

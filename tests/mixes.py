@@ -4,7 +4,6 @@ The reference is the stock model, criterion and Adam in one plain process. Nothi
 this module imports the plugin, so that it can run there.
 """
 
-import copy
 import random
 import re
 from argparse import Namespace
@@ -141,7 +140,9 @@ def reference(mix):
     """Each update's gradients, and the final weights."""
     from fairseq.optim.adam import Adam
 
-    args = parse_flags(f"{_model_flags(mix)} --arch transformer --criterion label_smoothed_cross_entropy")
+    args = parse_flags(
+        f"{_model_flags(mix)} --arch transformer --criterion label_smoothed_cross_entropy"
+    )
     task = toy_task()
     torch.manual_seed(mix.seed)
     model, criterion = task.build_model(args), task.build_criterion(args)
@@ -172,22 +173,6 @@ def reference(mix):
     return gradients, {name: param.detach() for name, param in params.items()}
 
 
-_CONFIGS = {}
-
-
-def _config(command):
-    """What `parse` gives, but from an earlier config with the same components, which is faster."""
-    args = parse_flags(command)
-    if (key := (args.optimizer, args.criterion)) not in _CONFIGS:
-        _CONFIGS[key] = parse(command)
-    cfg = copy.deepcopy(_CONFIGS[key])
-    for node, prefix in ((cfg.common, ""), (cfg.distributed_training, ""), (cfg.fsdp, "fsdp_")):
-        node.update({key: vars(args)[prefix + key] for key in node if prefix + key in args})
-    vars(cfg.model).clear()
-    vars(cfg.model).update(vars(args), _name=args.arch)
-    return cfg
-
-
 def build_trainer(mix, *more_flags):
     """Our trainer, built as `fairseq-train` builds it."""
     rank, size = rank_and_size()
@@ -203,11 +188,12 @@ def build_trainer(mix, *more_flags):
         f"--recompute-policy {mix.policy}": mix.policy,
         f"--freeze '{mix.freeze}'": mix.freeze,
     }
-    cfg = _config(
+    cfg = parse(
         f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "
         f"--arch {'fsdp_' * mix.our_model}transformer --optimizer {'cpu_' * mix.our_adam}adam "
         f"--criterion {'fused_' * mix.our_criterion}label_smoothed_cross_entropy --seed {mix.seed} "
-        f"--lr {LR} --adam-eps {EPS} --weight-decay {DECAY} --clip-norm {CLIP} --fp16-init-scale 16 "
+        f"--lr {LR} --adam-eps {EPS} --weight-decay {DECAY} --clip-norm {CLIP} "
+        "--fp16-init-scale 16 "
         f"--encoder-layerdrop {mix.layerdrop} --decoder-layerdrop {mix.layerdrop} "
         f"--distributed-world-size {size} --distributed-rank {rank} "
         + " ".join([*(flag for flag, is_on in switches.items() if is_on), *more_flags])

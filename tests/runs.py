@@ -4,7 +4,10 @@ As a script it is `fairseq-train`, but it appends each update's exact figures to
 fairseq's own log rounds them to three decimals.
 """
 
+import argparse
 import contextlib
+import copy
+import functools
 import json
 import os
 import shlex
@@ -24,8 +27,8 @@ STOCK = (
     "--decoder-normalize-before --criterion label_smoothed_cross_entropy --optimizer adam"
 )
 OURS = (
-    "--task fsdp_translation --arch fsdp_transformer --criterion fused_label_smoothed_cross_entropy "
-    "--optimizer cpu_adam"
+    "--task fsdp_translation --arch fsdp_transformer --optimizer cpu_adam "
+    "--criterion fused_label_smoothed_cross_entropy"
 )
 SAVERS = "--ddp-backend fully_sharded --checkpoint-activations --cpu-offload"
 PLUGIN = f"--user-dir {USER_DIR}"
@@ -58,7 +61,26 @@ def parse_flags(command, parser="get_training_parser"):
 
 
 def parse(*args):
-    """The config that fairseq makes of a command line. Hydra takes a second over it."""
+    """The config that fairseq makes of a command line.
+
+    Hydra takes over a second to compose one, so this fills in an earlier one of the same shape.
+    The tests that run the real commands cover fairseq's own conversion.
+    """
+    given = vars(parse_flags(*args))
+    components = ("user_dir", "task", "arch", "optimizer", "criterion", "lr_scheduler")
+    shape = [f"--{key.replace('_', '-')} {given[key]}" for key in components if given.get(key)]
+    cfg = copy.deepcopy(_compose(" ".join(["nowhere", *shape]), *args[1:]))
+    for name, node in cfg.items():
+        if isinstance(node, argparse.Namespace):
+            vars(node).update(given)
+        elif node is not None and not isinstance(node, str):
+            prefix = "fsdp_" * (name == "fsdp")
+            node.update({key: given[prefix + key] for key in node if prefix + key in given})
+    return cfg
+
+
+@functools.cache
+def _compose(*args):
     from fairseq.dataclass import utils
 
     namespace = parse_flags(*args)

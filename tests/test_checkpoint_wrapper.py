@@ -22,7 +22,7 @@ SETTINGS = pytest.mark.parametrize(
 
 
 def assert_same_as_plain(module, use, settings, wrap=lambda module: [module]):
-    """`use(module)` returns a loss and anything else to compare. The results must be the same bits."""
+    """`use(module)` returns a loss and anything else to compare. All must be the same bits."""
     results = []
     for recompute in (False, True):
         twin, calls = copy.deepcopy(module), []

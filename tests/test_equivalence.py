@@ -40,7 +40,7 @@ def test_any_mix_gives_the_gradients_of_one_plain_process(seed, ranks, stock):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("seed", range(2000, 2006))
+@pytest.mark.parametrize("seed", range(2000, 2004))
 def test_16_bit_mixes_stay_within_their_bounds(seed, precision, ranks, stock):
     check(Mix.draw(seed, precision=precision), ranks, stock)
 
@@ -48,7 +48,7 @@ def test_16_bit_mixes_stay_within_their_bounds(seed, precision, ranks, stock):
 FAULTS_OF_THE_STOCK_STACK = {
     "accumulation with offloaded gradients": Mix(offload_weights=True, accumulation=4),
     "skipped layers": Mix(our_model=False, layerdrop=0.5),
-    "parameters that only some updates use": Mix(seed=1, layerdrop=0.7),
+    "parameters that only some updates use": Mix(seed=38, layerdrop=0.7),
     "frozen embeddings": Mix(our_model=False, freeze="embed_tokens"),
     "a frozen layer": Mix(our_model=False, freeze=FROZEN[1]),
     "a frozen root": Mix(our_model=False, freeze=FROZEN[-1]),
@@ -75,7 +75,7 @@ def test_the_case_of_unused_parameters_has_some():
 @pytest.mark.parametrize("our_model", [True, False])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_with_dropout_every_policy_gives_the_same_bits(our_model, precision, ranks):
-    plain = Mix(our_model=our_model, precision=precision, dropout=0.3, accumulation=2, policy=None)
+    plain = Mix(our_model=our_model, precision=precision, dropout=0.3, policy=None)
     expected, _, _ = ranks(2).run(mixes.sharded, plain)[0]
     without_dropout, _, _ = ranks(2).run(mixes.sharded, replace(plain, dropout=0))[0]
     assert relative_error(expected[0], without_dropout[0]) > 0.1

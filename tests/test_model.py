@@ -137,7 +137,8 @@ def test_a_model_that_cannot_be_built_is_refused(options, message):
 
 def test_the_criterion_refuses_a_model_without_an_output_projection():
     model, criterion = build(
-        f"{PLUGIN} --arch transformer --adaptive-softmax-cutoff 10,20 --criterion fused_label_smoothed_cross_entropy"
+        f"{PLUGIN} --arch transformer --adaptive-softmax-cutoff 10,20 "
+        "--criterion fused_label_smoothed_cross_entropy"
     )
     with pytest.raises(OptionError, match="plain output projection"):
         criterion(model, batch(0))

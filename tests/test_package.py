@@ -43,7 +43,8 @@ def test_user_dir_prints_the_plugins_folder(tmp_path):
 
 
 def test_the_hook_loads_nothing_until_fairseq_or_hydra_is_imported(tmp_path):
-    code = 'import sys, json; print([m for m in sys.modules if "fsdp" in m or m == "dataclasses"])'
+    starts = '("_fsdp", "fsdp", "fairseq", "dataclasses")'
+    code = f"import sys, json; print([m for m in sys.modules if m.startswith({starts})])"
     assert python(code, cwd=tmp_path) == "['_fsdp_mt_hook']"
 
 
@@ -57,7 +58,7 @@ def test_fairseq_imports_without_the_plugin_and_other_dataclasses_are_untouched(
 
 
 def test_the_hook_can_be_switched_off():
-    code = 'import sys; print(any("fsdp" in type(f).__module__ and "editable" not in type(f).__module__ for f in sys.meta_path))'
+    code = 'import sys; print(any(f.__module__ == "_fsdp_mt_hook" for f in sys.meta_path))'
     assert python(code) == "True"
     assert python(code, env={"FSDP_MT_NO_HOOK": "1"}) == "False"
 

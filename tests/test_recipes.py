@@ -129,7 +129,8 @@ def test_a_bad_override_is_refused(override, message):
 def test_a_recipe_trains(command, size, prepared, tmp_path):
     (tmp_path / "data").symlink_to(prepared)
     process = run(
-        f"{command} task.data=data common.cpu=true optimization.max_update=2 dataset.max_tokens=200 "
+        f"{command} task.data=data common.cpu=true optimization.max_update=2 "
+        "dataset.max_tokens=200 "
         f"distributed_training.distributed_world_size={size} fsdp.recompute_policy=every:2",
         cwd=tmp_path,
     )

@@ -35,9 +35,11 @@ def batches(command):
     "options",
     [
         "",
-        "--sampling-method temperature --sampling-temperature 5 --encoder-langtok src --decoder-langtok",
-        "--sampling-method uniform --encoder-langtok tgt --lang-tok-style mbart --left-pad-source False",
-        "--sampling-method RoundRobin --lang-dict {data}/langs.txt --fixed-dictionary {data}/dict.txt",
+        "--sampling-method temperature --sampling-temperature 5 --decoder-langtok",
+        "--sampling-method uniform --encoder-langtok tgt --lang-tok-style mbart",
+        "--left-pad-source False --left-pad-target True",
+        "--sampling-method RoundRobin --lang-dict {data}/langs.txt "
+        "--fixed-dictionary {data}/dict.txt",
         "--encoder-langtok src --decoder-langtok --lang-tok-replacing-bos-eos --langs fr,en,de",
         """--sampling-weights "{{'main:en-de': 0.1, 'main:en-fr': 0.9}}" --virtual-epoch-size 99""",
         "--lang-pairs de-en,en-de --truncate-source --max-source-positions 5 --enable-lang-ids",

@@ -39,7 +39,8 @@ def test_the_command_of_issue_3353_equals_the_reference(launcher, size_flag, dat
     command = f"{issue_3353(data)} --dropout 0"
     expected = stock(
         train,
-        f"{command} --optimizer adam --update-freq 8 --num-workers 0 --no-save --save-dir {tmp_path}/unused",
+        f"{command} --optimizer adam --update-freq 8 --num-workers 0 "
+        f"--no-save --save-dir {tmp_path}/unused",
     )
 
     process = run(
@@ -93,18 +94,20 @@ def test_a_run_over_an_epochs_end_equals_the_reference(size, options, data, rank
         theirs["extra_state"]["val_loss"], abs=2e-3
     )
     assert relative_error(learnt(mine["model"]), learnt(theirs["model"])) < 1e-4
-    averages = [learnt(state["extra_state"]["ema"]) for state in (mine, theirs)]
-    assert relative_error(*averages) < 1e-4
-    assert relative_error(averages[0], learnt(mine["model"])) > 1e-3
+    average, stock_average = (learnt(state["extra_state"]["ema"]) for state in (mine, theirs))
+    assert relative_error(average, learnt(mine["model"])) > 1e-3
+    # Stock fairseq's average lacks the final layer norms.
+    assert relative_error({name: average[name] for name in stock_average}, stock_average) < 1e-4
 
 
 @pytest.mark.parametrize("backend", ["fully_sharded", "legacy_ddp"])
-def test_bf16_needs_no_tpu_and_follows_fp32(backend, data, ranks, tmp_path):
+def test_16_bit_training_on_cpu_ranks_follows_fp32(backend, data, ranks, tmp_path):
     options = (PLUGIN, OURS, f"--ddp-backend {backend} --no-save")
     exact = ranks(2).run(train, flags(data, tmp_path, *options))[0]
-    rounded = ranks(2).run(train, flags(data, tmp_path, *options, "--bf16"))[0]
-    assert_same_updates(rounded, exact, rel=2e-2)
-    assert rounded != exact
+    for precision in ("--bf16", "--fp16 --fp16-init-scale 16"):
+        rounded = ranks(2).run(train, flags(data, tmp_path, *options, precision))[0]
+        assert_same_updates(rounded, exact, rel=2e-2)
+        assert rounded != exact
 
 
 def test_an_overflow_in_fp16_drops_the_update_and_lowers_the_scale(data, ranks, tmp_path):

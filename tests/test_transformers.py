@@ -79,13 +79,16 @@ def torch_fsdp(model, stacks):
 def gradients_and_cache(name, shard, recompute, in_two_parts):
     """Every rank takes the same batch, so that the mean gradient is that of one."""
     model, stacks = build(name)
-    replays = []
+    not_replayed = {layer.self_attn for layers in stacks for layer in layers}
+
+    def note_replay(attention, args):
+        if torch._C._current_graph_task_id() != -1:
+            not_replayed.discard(attention)
+
     for layer in (layer for layers in stacks for layer in layers):
         if recompute:
             checkpoint_wrapper(layer)
-        layer.self_attn.register_forward_pre_hook(
-            lambda *unused: replays.append(torch._C._current_graph_task_id() != -1)
-        )
+        layer.self_attn.register_forward_pre_hook(note_replay)
     model, gradients = shard(model, stacks)
 
     torch.manual_seed(1)
@@ -103,7 +106,7 @@ def gradients_and_cache(name, shard, recompute, in_two_parts):
 
     own = getattr(cache, "self_attention_cache", cache)
     keys = [layer.keys.detach() for layer in own.layers]
-    return gradients(), keys, cache.get_seq_length(), sum(replays) / len(replays)
+    return gradients(), keys, cache.get_seq_length(), len(not_replayed)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +124,9 @@ def gradients_and_cache(name, shard, recompute, in_two_parts):
 def test_gradients_and_cache_are_as_without_checkpointing(name, shard, in_two_parts, ranks):
     expected, expected_keys, _, _ = gradients_and_cache(name, unsharded, False, in_two_parts)
     results = ranks(2).run(gradients_and_cache, name, shard, True, in_two_parts)
-    gradients, keys, length, share_of_replays = results[0]
+    gradients, keys, length, not_replayed = results[0]
 
-    assert share_of_replays == 0.5
+    assert not_replayed == 0
     assert length == 6
     torch.testing.assert_close(keys, expected_keys)
     assert relative_error(gradients, expected) < 1e-5

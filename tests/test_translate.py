@@ -1,4 +1,4 @@
-"""`translate`, `evaluate`, `fairseq-generate` and the demo, on a model that has learnt something."""
+"""`translate`, `evaluate`, `fairseq-generate` and the demo, on a briefly trained model."""
 
 import json
 import shutil
@@ -48,12 +48,12 @@ def test_batching_does_not_change_the_order(model, corpus):
 
 
 def test_an_unknown_language_gets_the_known_ones(model):
-    with pytest.raises(SystemExit, match="no language 'it'. It knows en, fr, de"):
+    with pytest.raises(SystemExit, match=r"no language 'it'\. It knows en, fr, de"):
         main(["translate", str(model), "--from=en", "--to=it"])
 
 
 def test_what_is_no_model_of_ours_is_refused(data, ranks, tmp_path):
-    with pytest.raises(CheckpointError, match="neither checkpoint_best.pt"):
+    with pytest.raises(CheckpointError, match=r"neither checkpoint_best\.pt"):
         Translator(tmp_path)
     with pytest.raises(CheckpointError, match="There is no checkpoint"):
         Translator(tmp_path / "nowhere.pt")
@@ -80,7 +80,7 @@ def test_evaluate_equals_the_sacrebleu_command(model, prepared, corpus, capsys):
 def test_evaluate_needs_references(model, prepared, data):
     with pytest.raises(SystemExit, match="no references for the split 'dev'"):
         main(["evaluate", str(model), f"--data={prepared}", "--split=dev"])
-    with pytest.raises(SystemExit, match="has no prepared.json"):
+    with pytest.raises(SystemExit, match=r"has no prepared\.json"):
         main(["evaluate", str(model), f"--data={data}"])
 
 
@@ -90,12 +90,12 @@ def test_text_without_spaces_is_not_scored_as_one_word():
 
 
 def generate_command(data, model):
-    return f"{data} {PLUGIN} --task fsdp_translation --path {model}/checkpoint_best.pt -s en -t fr --cpu"
+    return f"{data} {PLUGIN} --task fsdp_translation --path {model}/checkpoint_best.pt -s en -t fr"
 
 
 def test_fairseq_generate_takes_the_language_settings_from_the_checkpoint(model, prepared, corpus):
     process = run(
-        f"fairseq-generate {generate_command(prepared, model)} --beam 3 --max-len-a 3 --max-len-b 20 "
+        f"fairseq-generate {generate_command(prepared, model)} --beam 3 --max-len-b 96 "
         "--remove-bpe sentencepiece --print-alignment"
     )
     rows = [line.split("\t") for line in process.stdout.splitlines()]

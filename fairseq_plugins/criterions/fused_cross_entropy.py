@@ -17,7 +17,7 @@ from fsdp_mt.nn.loss import projected_cross_entropy
     "fused_label_smoothed_cross_entropy", dataclass=LabelSmoothedCrossEntropyCriterionConfig
 )
 class FusedLabelSmoothedCrossEntropy(LabelSmoothedCrossEntropyCriterion):
-    """`label_smoothed_cross_entropy`, with its flags and results, but without all logits at once."""
+    """`label_smoothed_cross_entropy`, with its flags and results, but never all its logits."""
 
     def forward(
         self, model: Any, sample: dict[str, Any], reduce: bool = True

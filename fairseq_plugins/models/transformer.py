@@ -1,4 +1,4 @@
-"""`fsdp_transformer`: fairseq's Transformer, with its flags and parameter names, on faster layers."""
+"""`fsdp_transformer`: fairseq's Transformer, its flags and parameter names, on our own layers."""
 
 import argparse
 import operator

@@ -69,6 +69,10 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         pairs = parse_pairs(",".join(args.lang_pairs))
         if args.langs is None and args.lang_dict is None:
             args.langs = sorted({language for pair in pairs for language in pair})
+        # The stock task takes these as text, and reads anything else as False.
+        args.left_pad_source, args.left_pad_target = map(
+            str, (args.left_pad_source, args.left_pad_target)
+        )
         try:
             task = super().setup_task(args, **kwargs)
         except (AssertionError, ValueError) as error:

@@ -97,7 +97,10 @@ def _savers(cfg: Any) -> Iterator[str]:
 def _fsdp_options(cfg: Any) -> Iterator[str]:
     options = fsdp_options(cfg)
     if options.recompute_policy and not POLICY.fullmatch(options.recompute_policy):
-        yield f"--recompute-policy can't be {options.recompute_policy!r}. Use all, every:N or selective."
+        yield (
+            f"--recompute-policy can't be {options.recompute_policy!r}. "
+            "Use all, every:N or selective."
+        )
     if options.timeout <= 0:
         yield f"--fsdp-timeout must be above 0 seconds, not {options.timeout}."
     try:
@@ -146,7 +149,7 @@ def _multilingual_data(cfg: Any) -> Iterator[str]:
     wanted = _get(cfg.task, "lang_pairs") or directions(cfg.dataset.train_subset, folders)
     if isinstance(wanted, str):
         wanted = [] if os.path.isfile(wanted) else [pair.strip() for pair in wanted.split(",")]
-    splits = {split: folders[:1] for split in cfg.dataset.valid_subset.split(",")}
+    splits = dict.fromkeys(cfg.dataset.valid_subset.split(","), folders[:1])
     for split, within in ({cfg.dataset.train_subset: folders} | splits).items():
         if absent := sorted(set(wanted) - directions(split, within)):
             yield (

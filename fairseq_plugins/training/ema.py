@@ -1,4 +1,4 @@
-"""`--store-ema` for a sharded model."""
+"""`--store-ema` for any model, sharded or not."""
 
 from typing import Any
 
@@ -10,8 +10,11 @@ from fsdp_mt.errors import CheckpointError
 from fsdp_mt.sharding.layout import Layout
 
 
-class ShardedEma:
-    """A moving average of this rank's slices, in fp32, with the interface of fairseq's `EMA`."""
+class Ema:
+    """A moving average of this rank's slices, in fp32, with the interface of fairseq's `EMA`.
+
+    That one copies the model, which FSDP forbids, and loses a pre-norm Transformer's final norms.
+    """
 
     fp32_params = None
 
@@ -45,7 +48,7 @@ class ShardedEma:
     def get_decay(self) -> float:
         return self._decay
 
-    def get_model(self) -> "ShardedEma":
+    def get_model(self) -> "Ema":
         """fairseq asks for the model only to take its state dict."""
         return self
 

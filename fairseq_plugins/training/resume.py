@@ -53,6 +53,7 @@ def resume(
     # A copy, since the file may be overwritten while these are still in use.
     extra = copy.deepcopy({k: v for k, v in state["extra_state"].items() if "ema" not in k})
     position = extra["train_iterator"]
+    _convert_position(position, state, trainer.data_parallel_world_size)
     trainer._previous_training_time = extra.get("previous_training_time", 0)
     trainer._start_time = time.time()
     trainer.lr_step(position["epoch"])
@@ -66,6 +67,15 @@ def resume(
         "Loaded checkpoint %s (epoch %d @ %d updates)", filename, position["epoch"], updates
     )
     return extra
+
+
+def _convert_position(position: dict[str, Any], state: dict[str, Any], ranks: int) -> None:
+    """The position counts each rank's batches, and the ranks take an epoch's batches in turn."""
+    options = (state.get("cfg") or {}).get("distributed_training") or vars(state["args"])
+    done = position["iterations_in_epoch"] * options["distributed_world_size"]
+    position["iterations_in_epoch"], repeated = divmod(done, ranks)
+    if repeated:
+        logger.warning("The rank count has changed, so %d batches are seen again.", repeated)
 
 
 def _load_model(trainer: "Trainer", state: dict[str, Any]) -> None:
@@ -82,8 +92,8 @@ def _load_model(trainer: "Trainer", state: dict[str, Any]) -> None:
         extra = state["extra_state"]
         if "ema" not in extra:
             logger.warning("The checkpoint has no EMA, so the average starts from its weights.")
-        average = extra.get("ema_fp32_params") or extra.get("ema") or state["model"]
-        trainer.ema.restore(copy.deepcopy(_without_copies(average)), trainer.cfg.ema.ema_fp32)
+        average = state["model"] | (extra.get("ema_fp32_params") or extra.get("ema") or {})
+        trainer.ema.restore(_without_copies(average), trainer.cfg.ema.ema_fp32)
 
 
 def _load_optimizer(

@@ -24,7 +24,7 @@ def fsdp_options(cfg: Any) -> FsdpOptions:
 
 
 def apply_fsdp_options(model: nn.Module, cfg: Any) -> None:
-    """Layers are wrapped as they are built, before they have names. What needs names happens here."""
+    """Layers are wrapped as they are built, before they have names. This is what needs names."""
     options = fsdp_options(cfg)
     if options.trace:
         trace.setLevel(logging.DEBUG)

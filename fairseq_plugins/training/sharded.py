@@ -13,7 +13,6 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.optim.lr_scheduler import build_lr_scheduler
 
 from fairseq_plugins.optim.sharded import ShardedOptimizer
-from fairseq_plugins.training.ema import ShardedEma
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding import FullyShardedDataParallel
@@ -84,10 +83,6 @@ class ShardedTrainer(Trainer):
         self._lr_scheduler = build_lr_scheduler(self.cfg.lr_scheduler, self._optimizer)
         self._lr_scheduler.step_update(0)
 
-    def _build_ema(self) -> None:
-        if self.cfg.ema.store_ema:
-            self._ema = ShardedEma(self.get_model(), self.cfg.ema)
-
     def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
@@ -97,8 +92,6 @@ class ShardedTrainer(Trainer):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         del state["fsdp_metadata"]  # describes shards, and the file has none
-        if self.cfg.ema.store_ema:
-            state["extra_state"].pop("ema_fp32_params", None)  # "ema" is in fp32 already
         return state
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:

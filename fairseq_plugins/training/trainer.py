@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from fairseq import utils
+from fairseq.data.iterators import EpochBatchIterator
 from fairseq.logging import metrics
+from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer as StockTrainer
 
 from fairseq_plugins.checkpoint_files import FORMAT_VERSION
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.training import resume
+from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.savers import apply_fsdp_options
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.sharding.layout import Layout
@@ -32,6 +35,7 @@ class Trainer(StockTrainer):
         apply_fsdp_options(model, cfg)
         super().__init__(cfg, task, model, criterion, quantizer)
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
+        self._iterators: dict[str, Any] = {}
         self._gathered_optim_state: dict[str, Any] | None = None
 
     @metrics.aggregate("train")
@@ -152,12 +156,44 @@ class Trainer(StockTrainer):
         if self.cuda:
             torch.cuda.empty_cache()
 
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if isinstance(self.optimizer, FP16Optimizer) and self.optimizer.scaler is None:
+            # In bf16, fairseq forgets to reset this after a step that has applied it.
+            self.optimizer._multiply_factor = 1.0
+
+    def _build_optimizer(self) -> None:
+        if not self.cuda:
+            self.cfg.common.fp16_no_flatten_grads = True  # fairseq flattens them GPU by GPU
+        super()._build_optimizer()
+
+    def _build_ema(self) -> None:
+        if self._task_uses_ema:
+            super()._build_ema()
+        elif self.cfg.ema.store_ema:
+            self._ema = Ema(self.get_model(), self.cfg.ema)
+
+    def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        return self._replace_iterator("train", super().get_train_iterator(*args, **kwargs))
+
+    def get_valid_iterator(self, subset: str, *args: Any, **kwargs: Any) -> Any:
+        return self._replace_iterator(subset, super().get_valid_iterator(subset, *args, **kwargs))
+
+    def _replace_iterator(self, split: str, iterator: Any) -> Any:
+        """End the last iterator's data workers. The garbage collector would wait 5 s for each."""
+        last, self._iterators[split] = self._iterators.get(split, iterator), iterator
+        if last is not iterator and isinstance(last, EpochBatchIterator):
+            if last.dataloader is not None:
+                last.dataloader._iterator = None
+            last._cur_epoch_itr = None
+        return iterator
+
     @property
     def layout(self) -> Layout:
         return Layout(self.get_model())
 
     def can_name_optimizer_state(self) -> bool:
-        """False if the optimizer steps other tensors than the model's, as fairseq's fp16 one does."""
+        """False if the optimizer steps copies of the weights, as fairseq's fp16 one does."""
         return all(map(self.layout.entries_of, self.optimizer.params))
 
     def consolidate_optimizer(self) -> None:

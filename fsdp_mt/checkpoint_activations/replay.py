@@ -87,7 +87,8 @@ def _name_mismatches(name: str) -> saved_tensors_hooks:
             raise ReplayError(
                 f"The replay of {name} differs from its forward pass. It probably depends on "
                 "something that has changed since, such as a plain attribute, a global or "
-                f"Python's random numbers. Pass that as an argument or keep it in a buffer.\n{details}"
+                "Python's random numbers. Pass that as an argument or keep it in a buffer."
+                f"\n{details}"
             ) from error
 
     return saved_tensors_hooks(pack, unpack_or_explain)

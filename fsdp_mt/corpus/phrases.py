@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from babel import Locale, dates, lists, numbers, units
 
@@ -48,14 +49,14 @@ def _measure(rng: random.Random) -> _Phrase:
 
 
 def _relative_time(rng: random.Random) -> _Phrase:
-    unit = rng.choice(list(_SECONDS_IN))
+    unit: Any = rng.choice(list(_SECONDS_IN))
     seconds = rng.choice([-1, 1]) * rng.randrange(1, 10 ** rng.randint(1, 3)) * _SECONDS_IN[unit]
     return lambda language: dates.format_timedelta(
         seconds,
         unit,
         threshold=10**9,
         add_direction=True,
-        locale=language,  # type: ignore[arg-type]
+        locale=language,
     )
 
 
@@ -75,7 +76,7 @@ def _countries(rng: random.Random) -> _Phrase:
 
 
 def _is_translated(english: str, translations: list[str]) -> bool:
-    """Where CLDR lacks a name, Babel falls back to the English one or to a code, in Latin letters."""
+    """Where CLDR lacks a name, Babel gives the English one or a code, in Latin letters."""
     other_scripts = translations[TARGETS.index("ru")] + translations[TARGETS.index("ja")]
     return english not in translations and not re.search("[A-Za-z]", other_scripts)
 

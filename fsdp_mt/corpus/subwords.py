@@ -10,7 +10,6 @@ import sentencepiece
 from fsdp_mt.errors import DataError, OptionError
 
 _MOST_TRAINING_SENTENCES = 2_000_000
-_FAIRSEQ_IDS = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
 
 
 class Subwords:
@@ -43,7 +42,10 @@ class Subwords:
                 normalization_rule_name="identity",  # the default would lose no-break spaces
                 byte_fallback=True,
                 split_digits=True,
-                **_FAIRSEQ_IDS,
+                bos_id=0,  # these four as in fairseq
+                pad_id=1,
+                eos_id=2,
+                unk_id=3,
                 minloglevel=2,
             )
         except RuntimeError as error:

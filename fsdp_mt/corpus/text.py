@@ -50,4 +50,4 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
         yield line.lstrip("\ufeff").rstrip("\r\n").replace("\r", " ")
 
 
-codecs.register_error("fsdp_mt.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("fsdp_mt.nul", lambda error: ("\0", error.end))

@@ -1,4 +1,4 @@
-"""The output projection and the label-smoothed loss in one operation, a chunk of tokens at a time."""
+"""The output projection and the label-smoothed loss together, a chunk of tokens at a time."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""fairscale's FullyShardedDataParallel on CPU and CUDA ranks. Only this package uses its insides."""
+"""fairscale's FullyShardedDataParallel on CPU and CUDA ranks. No one else uses its insides."""
 
 from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
 

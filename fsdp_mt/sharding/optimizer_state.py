@@ -41,7 +41,7 @@ def name_state(layout: Layout, optimizer: Any) -> dict[str, Any]:
 def shard_state(
     layout: Layout, whole: Mapping[str, Any], params: Sequence[torch.Tensor]
 ) -> dict[str, Any]:
-    """The reverse, for an optimizer of `params`. It copies this rank's slices, and sends nothing."""
+    """The reverse, for an optimizer of `params`. It copies this rank's slices alone."""
     saved = {name for group in whole["param_groups"] for name in group["params"]}
     if differing := sorted(saved ^ {entry.name for entry in layout.trained()}):
         raise CheckpointError(

@@ -80,7 +80,7 @@ class Unit:
 
     def move(self, event: Event) -> None:
         before = self.wrapper.training_state
-        after = vars(self.wrapper)["training_state"] = next_state(self.name, before, event)
+        after = self.wrapper.training_state = next_state(self.name, before, event)
         self._trace("%s: %s -> %s", event.name.lower(), before.name, after.name)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -186,7 +186,7 @@ class Unit:
         self.release()
 
     def release(self) -> None:
-        """Take the gathered parameters from the modules, and free them unless they are the root's."""
+        """Take the gathered parameters from the modules, and free all but the root's."""
         for shard in self._shards:
             shard.unbind()
             if not self._stays_gathered:

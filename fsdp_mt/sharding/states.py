@@ -39,7 +39,7 @@ TRANSITIONS: dict[Event, dict[TrainingState, TrainingState]] = {
     },
     # From IDLE: a criterion used the root's weights, but none of its outputs.
     Event.REDUCE: {IDLE: BACKWARD_POST, BACKWARD_PRE: BACKWARD_POST, BACKWARD_POST: BACKWARD_POST},
-    # From IDLE: the unit was skipped. From BACKWARD_PRE: it is frozen or unused, or backward failed.
+    # From IDLE: the unit was skipped. From BACKWARD_PRE: frozen, unused, or backward failed.
     Event.END_BACKWARD: {IDLE: IDLE, BACKWARD_PRE: IDLE, BACKWARD_POST: IDLE},
     Event.SUMMON: {IDLE: SUMMONED},
     Event.RELEASE: {SUMMONED: IDLE},

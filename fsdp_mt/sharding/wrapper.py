@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from fairscale.nn.data_parallel import FullyShardedDataParallel as FairscaleFsdp
+from fairscale.nn.data_parallel import TrainingState
 from torch import nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 
@@ -37,6 +38,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
     """
 
     _is_root: bool | None
+    training_state: TrainingState
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
             super().__init__(module, process_group, process_group_reduce_scatter, *args, **kwargs)
         if self.move_grads_to_cpu != self.move_params_to_cpu:
             raise ShardingError(
-                "move_grads_to_cpu must equal move_params_to_cpu: a gradient lives with its weights."
+                "move_grads_to_cpu must equal move_params_to_cpu: gradients stay with weights."
             )
         self._place_shards(places)
         if frozen:
