@@ -1,5 +1,6 @@
 """Streams, events and pinned memory. On CPU they do nothing, so that both run one code path."""
 
+import collections
 import functools
 from contextlib import AbstractContextManager
 from typing import Any
@@ -34,6 +35,23 @@ class SideStream:
     def mark(self) -> torch.cuda.Event | None:
         """An event that passes when the work queued so far is done."""
         return self._stream.record_event()
+
+
+class Throttle:
+    """Keeps the host from getting more than a few marks ahead of the stream that computes."""
+
+    def __init__(self, device: torch.device, ahead: int) -> None:
+        self._device = device
+        self._ahead = ahead
+        self._marks: collections.deque[torch.cuda.Event] = collections.deque()
+
+    def mark(self) -> None:
+        if self._device.type == "cuda":
+            self._marks.append(torch.cuda.current_stream(self._device).record_event())
+
+    def wait(self) -> None:
+        while len(self._marks) > self._ahead:
+            self._marks.popleft().synchronize()
 
 
 def keep_for_current_stream(tensor: torch.Tensor) -> None:

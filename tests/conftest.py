@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.ranks import Ranks
-from tests.runs import preprocess
+from tests.runs import preprocess, without_plugin
 
 
 def pytest_collection_modifyitems(items):
@@ -33,7 +33,7 @@ def ranks():
 def stock():
     """A process that never loads the plugin. It may unpickle, as fairseq could before torch 2.6."""
     process = Ranks(1, env={"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"})
-    yield lambda *args, **kwargs: process.run(*args, **kwargs)[0]
+    yield lambda *args: process.run(without_plugin, *args)[0]
     process.close()
 
 

@@ -70,7 +70,8 @@ def parse(*args):
     components = ("user_dir", "task", "arch", "optimizer", "criterion", "lr_scheduler")
     shape = [f"--{key.replace('_', '-')} {given[key]}" for key in components if given.get(key)]
     cfg = copy.deepcopy(_compose(" ".join(["nowhere", *shape]), *args[1:]))
-    for name, node in cfg.items():
+    for name in cfg:
+        node = cfg[name]
         if isinstance(node, argparse.Namespace):
             vars(node).update(given)
         elif node is not None and not isinstance(node, str):
@@ -115,14 +116,25 @@ def train(command):
     cfg = parse(f"{command} --distributed-world-size {size} --distributed-rank {rank}")
     if cfg.common.user_dir:
         sys.modules["fairseq_plugins.training.checks"].check_run(cfg)
-    else:
-        assert "fairseq_plugins" not in sys.modules, "the reference must be stock fairseq"
     for function in (checkpoint_utils.save_checkpoint, train.should_stop_early):
         vars(function).pop("best", None)
     updates = []
     with recording(updates.append):
         train.main(cfg)
     return updates
+
+
+def load_weights(path):
+    from fairseq.checkpoint_utils import load_model_ensemble
+
+    (model,), _ = load_model_ensemble([str(path)])
+    return model.state_dict()
+
+
+def without_plugin(function, *args):
+    result = function(*args)
+    assert "fairseq_plugins" not in sys.modules, "the reference must be stock fairseq"
+    return result
 
 
 def refusal(function, *args):

@@ -75,6 +75,26 @@ def test_switching_to_eval_before_backward(settings):
     assert_same_as_plain(mlp(), use, settings)
 
 
+class ScalesItsProducts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4, bias=False)
+
+    def forward(self, x):
+        queries = self.linear(x).mul_(0.5)
+        scores = queries @ queries.mT
+        return scores, (scores + 1).sin()
+
+
+@SETTINGS
+def test_products_that_are_changed_in_place_inside_and_afterwards(settings):
+    def use(module):
+        scores, other = module(torch.randn(2, 3, 5, 4))
+        return (scores.mul_(3).sum() + other.sum(),)
+
+    assert_same_as_plain(ScalesItsProducts(), use, settings)
+
+
 @dataclass
 class Memory:
     states: list = field(default_factory=list)

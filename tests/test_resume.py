@@ -9,7 +9,7 @@ from fairseq_plugins.checkpoint_files import read_checkpoint
 from fsdp_mt.errors import CheckpointError
 from tests.commands import REPO
 from tests.compare import assert_same_updates, learnt, load
-from tests.runs import OURS, PLUGIN, SAVERS, STOCK, flags, refusal, train
+from tests.runs import OURS, PLUGIN, SAVERS, STOCK, flags, load_weights, refusal, train
 
 
 @pytest.mark.parametrize(
@@ -51,18 +51,33 @@ def test_adam_and_cpu_adam_resume_each_other_on_any_rank_count(data, ranks, stoc
     assert_same_updates(actual, expected)
 
 
-def load_in_stock_fairseq(path):
-    from fairseq.checkpoint_utils import load_model_ensemble
+def test_an_unsharded_optimizer_with_factored_state_resumes(data, ranks, tmp_path):
+    options = (PLUGIN, STOCK, "--optimizer adafactor")
 
-    (model,), _ = load_model_ensemble([str(path)])
-    return model.state_dict()
+    def command(name, until):
+        return flags(data, tmp_path / name, *options, f"--max-update {until}").replace(
+            "--adam-eps 1e-6", ""
+        )
+
+    unbroken = ranks(1).run(train, command("a", 4))[0]
+    assert (
+        ranks(1).run(train, command("b", 2))[0] + ranks(1).run(train, command("b", 4))[0]
+        == unbroken
+    )
+
+
+def test_ranks_stay_in_step_when_a_save_writes_no_file(data, ranks, tmp_path):
+    nothing_to_write = "--no-last-checkpoints --disable-validation --update-freq 8"
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, nothing_to_write)
+    assert len(ranks(2).run(train, command)[0]) == 6
+    assert not list(tmp_path.iterdir())
 
 
 def test_stock_fairseq_loads_a_stock_model_that_was_trained_sharded(data, ranks, stock, tmp_path):
     ranks(2).run(train, flags(data, tmp_path, PLUGIN, STOCK, SAVERS))
     saved = load(tmp_path)["model"]
     assert "encoder.layers.0.fc1_weight" not in saved
-    loaded = stock(load_in_stock_fairseq, tmp_path / "checkpoint_last.pt")
+    loaded = stock(load_weights, tmp_path / "checkpoint_last.pt")
     torch.testing.assert_close(learnt(loaded), learnt(saved), rtol=0, atol=0)
 
 

@@ -327,6 +327,42 @@ def test_parameters_that_were_frozen_before_wrapping_stay_frozen():
     torch.testing.assert_close(dict(model.state_dict()), dict(net.state_dict()))
 
 
+class TwoReentrantParts(Block):
+    def forward(self, x):
+        for part in (self.up, self.down):
+            x = torch.utils.checkpoint.checkpoint(part, x, use_reentrant=True)
+        return x
+
+
+def gradients_with(wrap, loss_of):
+    net = Net()
+    net.blocks[1] = wrap(TwoReentrantParts())
+    model = wrap(net)
+    loss_of(model).backward()
+    return whole_gradients(model) or {name: p.grad for name, p in net.named_parameters()}
+
+
+def distillation(model):
+    output = model(inputs(0))
+    with torch.no_grad():
+        teacher = model(inputs(1))
+    return (model.first(output) - teacher).square().sum()
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("loss_of", [lambda model: model(inputs(0)).sum(), distillation])
+def test_reentrant_checkpoints_in_a_unit_and_the_roots_weights_in_a_criterion(loss_of):
+    actual = gradients_with(lambda module: Fsdp(module, compute_device="cpu"), loss_of)
+    assert relative_error(actual, gradients_with(lambda module: module, loss_of)) < 1e-6
+
+
+def test_a_parameter_that_is_not_gathered_has_its_shape_and_refuses_use():
+    model = sharded_net()
+    assert model.first.weight.shape == (5, 5)
+    with pytest.raises(ShardingError, match="outside its FSDP unit's forward pass"):
+        torch.nn.functional.linear(inputs(0), model.first.weight)
+
+
 def test_an_illegal_transition_names_the_unit_both_states_and_the_cause():
     model = sharded_net()
     message = (
@@ -380,7 +416,11 @@ def footprints(mix):
                 trainer.train_step(samples)
             if update in (20, 200):
                 tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
-                memory = sum(t.untyped_storage().nbytes() for t in tensors if not t.is_meta)
+                memory = sum(
+                    t.untyped_storage().nbytes()
+                    for t in tensors
+                    if type(t).__name__ != "_NotGathered"
+                )
                 found.append((Counter(lines), len(tensors), memory))
                 del tensors
     finally:

@@ -44,7 +44,7 @@ def test_the_command_of_issue_3353_equals_the_reference(launcher, size_flag, dat
     )
 
     process = run(
-        f"{launcher} -m tests.runs {command} {ITS_SAVERS} {size_flag} --num-workers 2",
+        f"{launcher} -m tests.runs {command} {ITS_SAVERS} {size_flag} --num-workers 1",
         cwd=tmp_path,
         env={"STATS": str(tmp_path / "stats"), "PYTHONPATH": str(REPO)},
     )
@@ -96,8 +96,9 @@ def test_a_run_over_an_epochs_end_equals_the_reference(size, options, data, rank
     assert relative_error(learnt(mine["model"]), learnt(theirs["model"])) < 1e-4
     average, stock_average = (learnt(state["extra_state"]["ema"]) for state in (mine, theirs))
     assert relative_error(average, learnt(mine["model"])) > 1e-3
-    # Stock fairseq's average lacks the final layer norms.
-    assert relative_error({name: average[name] for name in stock_average}, stock_average) < 1e-4
+    # Stock fairseq's average lacks the final norms, and decays a tied weight once for each name.
+    layers = [{n: t for n, t in x.items() if ".layers." in n} for x in (average, stock_average)]
+    assert relative_error(*layers) < 1e-4
 
 
 @pytest.mark.parametrize("backend", ["fully_sharded", "legacy_ddp"])

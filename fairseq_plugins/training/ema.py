@@ -13,7 +13,8 @@ from fsdp_mt.sharding.layout import Layout
 class Ema:
     """A moving average of this rank's slices, in fp32, with the interface of fairseq's `EMA`.
 
-    That one copies the model, which FSDP forbids, and loses a pre-norm Transformer's final norms.
+    That one copies the model, which FSDP forbids. It also loses a pre-norm Transformer's final
+    norms, and decays a tied weight once for each of its names.
     """
 
     fp32_params = None

@@ -110,7 +110,9 @@ def _load_optimizer(
             raise CheckpointError(f"It was trained with --{part} {then}, not {now}.")
 
     saved = state["last_optimizer_state"]
-    is_named = any(isinstance(key, str) for key in saved["param_groups"][0]["params"])
+    is_named = any(
+        isinstance(key, str) for key in saved.get("param_groups", [{}])[0].get("params", ())
+    )
     if trainer.can_name_optimizer_state():
         layout = trainer.layout
         named = saved if is_named else _name_stock_state(state, [e.name for e in layout.trained()])

@@ -60,6 +60,8 @@ def fsdp_enable_wrap(options: Any) -> Iterator[None]:
 
 
 class ShardedTrainer(Trainer):
+    _gathered_state: dict[str, Any] | None = None
+
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
@@ -89,10 +91,30 @@ class ShardedTrainer(Trainer):
     def _check_grad_norms(self, grad_norm: torch.Tensor) -> None:
         """The norm comes out of an all-reduce, so the ranks can't disagree."""
 
-    def state_dict(self) -> dict[str, Any]:
+    def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
+        # A rank that tried again after running out of memory would be out of step with the rest.
+        return super().valid_step(sample, raise_oom or self.data_parallel_world_size > 1)
+
+    @property
+    def always_call_state_dict_during_save_checkpoint(self) -> bool:
+        return False
+
+    def consolidate_optimizer(self) -> None:
+        """Gather all that is saved. fairseq calls only this on every rank for every save."""
+        super().consolidate_optimizer()
         state = super().state_dict()
         del state["fsdp_metadata"]  # describes shards, and the file has none
-        return state
+        self._gathered_state = state if self.is_data_parallel_master else None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._gathered_state is None:
+            self.consolidate_optimizer()
+        state, self._gathered_state = self._gathered_state, None
+        return state or {}
+
+    def zero_grad(self) -> None:
+        self._gathered_state = None  # if fairseq had no file to write after all
+        super().zero_grad()
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
         self.get_model().upgrade_state_dict(weights)

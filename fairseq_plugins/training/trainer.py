@@ -193,8 +193,9 @@ class Trainer(StockTrainer):
         return Layout(self.get_model())
 
     def can_name_optimizer_state(self) -> bool:
-        """False if the optimizer steps copies of the weights, as fairseq's fp16 one does."""
-        return all(map(self.layout.entries_of, self.optimizer.params))
+        """False for a composite optimizer, and for fairseq's fp16 one, which steps copies."""
+        is_plain = "param_groups" in self.optimizer.state_dict()
+        return is_plain and all(map(self.layout.entries_of, self.optimizer.params))
 
     def consolidate_optimizer(self) -> None:
         if not self.cfg.checkpoint.no_save_optimizer_state and self.can_name_optimizer_state():

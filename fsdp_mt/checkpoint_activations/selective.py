@@ -14,44 +14,49 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
 
-_Handler = Callable[[Callable[[], torch.Tensor]], torch.Tensor]
+_Handler = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]  # operator, arguments, its call
 
 
 class KeptProducts:
     """The results of one forward pass's matrix products, in order."""
 
     def __init__(self) -> None:
-        self._results: list[torch.Tensor] = []
+        # Each result, and the aliases of it that count their changes separately.
+        self._results: list[list[torch.Tensor]] = []
 
     @contextlib.contextmanager
     def record(self) -> Iterator[None]:
-        results: list[torch.Tensor] = []
+        results: dict[int, list[torch.Tensor]] = {}  # by storage
 
-        def keep(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
-            results.append(compute())
-            return results[-1]
+        def keep(operator: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
+            output = compute()
+            if operator in _PRODUCTS:
+                results[id(output.untyped_storage())] = [output]
+            elif operator is _aten._unsafe_view.default:  # how matmul restores batch dimensions
+                results.get(id(args[0].untyped_storage()), []).append(output)
+            return output
 
-        with _OnProduct(keep):
+        with _Intercept(keep):
             yield
         # Detached here, above the dispatcher, they share the originals' version counters.
-        self._results = [result.detach() for result in results]
+        self._results = [[alias.detach() for alias in aliases] for aliases in results.values()]
 
     def reuse(self) -> TorchDispatchMode:
         results = iter(self._results)
 
-        def look_up(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
-            kept = next(results, None)
-            return compute() if kept is None or kept._version > 0 else kept.detach()
+        def look_up(operator: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
+            aliases = next(results, None) if operator in _PRODUCTS else None
+            if aliases is None or any(alias._version for alias in aliases):
+                return compute()
+            return aliases[0].detach()
 
-        return _OnProduct(look_up)
+        return _Intercept(look_up)
 
 
-class _OnProduct(TorchDispatchMode):
+class _Intercept(TorchDispatchMode):
     def __init__(self, handler: _Handler) -> None:
         super().__init__()
         self._handler = handler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS:
-            return self._handler(lambda: func(*args, **(kwargs or {})))
-        return func(*args, **(kwargs or {}))
+        return self._handler(func, args, lambda: func(*args, **(kwargs or {})))

@@ -76,7 +76,7 @@ def _local_state(param: torch.Tensor, entries: list[Entry], whole: Any) -> dict[
     states = [whole.get(entry.name) for entry in entries]
     local = dict(next(filter(None, states), {}))
     for key, value in local.items():
-        if _is_per_element(key, value):
+        if _is_per_element(key, value) and entries[0].range is not None:
             # A parameter that has never had a gradient has no state, which is moments of zero.
             parts = [
                 entry.local_part(state[key]) if state else value.new_zeros(entry.local.shape)

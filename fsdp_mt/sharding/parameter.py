@@ -4,12 +4,13 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from fsdp_mt import devices
+from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import collectives
 
 
@@ -19,6 +20,23 @@ class Piece:
 
     shape: torch.Size
     places: list[tuple[nn.Module, str]]
+
+
+class _NotGathered(torch.Tensor):
+    """Has a parameter's shape and type between passes, and refuses to be computed with."""
+
+    def __new__(cls, like: torch.Tensor) -> "_NotGathered":
+        return cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<sharded parameter of shape {tuple(self.shape)}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+        raise ShardingError(
+            "A sharded parameter was used outside its FSDP unit's forward pass, where it has no "
+            "data. Call the wrapped model itself and not its parts, or use summon_full_params()."
+        )
 
 
 class ShardedParameter:
@@ -57,7 +75,7 @@ class ShardedParameter:
         self._full = torch.empty(master.numel() * group.size(), device=device, dtype=dtype)
         # Through .data, so that gathering again doesn't count as a change of what autograd saved.
         self._views = self.split(self._full.data)
-        self._placeholders = [torch.empty_like(view, device="meta") for view in self._views]
+        self._placeholders = [_NotGathered(view) for view in self._views]
         self._full.untyped_storage().resize_(0)
 
     def split(self, full: torch.Tensor) -> list[torch.Tensor]:
@@ -91,9 +109,8 @@ class ShardedParameter:
 
     def free(self) -> None:
         """Give the compute copy's memory back."""
-        if self._full.untyped_storage().nbytes() > 0:
-            devices.keep_for_current_stream(self._full)
-            self._full.untyped_storage().resize_(0)
+        devices.keep_for_current_stream(self._full)
+        self._full.untyped_storage().resize_(0)
 
     def views(self) -> list[torch.Tensor]:
         """The pieces of the compute copy, as new tensors that can enter a new graph."""

@@ -23,8 +23,11 @@ trace = logging.getLogger("fsdp_mt.trace")
 _Views = list[Sequence[torch.Tensor]]  # for each sharded parameter, its pieces
 
 
+_backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside of one
+
+
 def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _backward_pass() != -1
 
 
 class Tree:
@@ -35,6 +38,8 @@ class Tree:
         self.units: list[Unit] = []
         self.gather_stream = devices.SideStream(device)
         self.reduce_stream = devices.SideStream(device)
+        # Freed memory is reused only when the device gets there, so gathers mustn't run far ahead.
+        self.throttle = devices.Throttle(device, ahead=1)
         self.depth = 0  # forward passes in progress
         self._backward_is_open = False
 
@@ -66,7 +71,8 @@ class Unit:
         self.name = name
         self.tree = tree
         self._is_gathered = False
-        self._calls_in_backward: set[object] = set()
+        self._is_bound = False
+        self._calls_in_backward: dict[object, int] = {}  # each with the pass that has entered it
         tree.units.append(self)
 
     @property
@@ -111,7 +117,8 @@ class Unit:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.wrapper.module.module
         if not torch.is_grad_enabled():
-            self._bind([shard.views() for shard in self._shards])
+            if not self._is_bound:  # or else a criterion may yet want an earlier call's gradients
+                self._bind([shard.views() for shard in self._shards])
             return module(*args, **kwargs)
 
         call = object()
@@ -145,7 +152,7 @@ class Unit:
             return
         self.move(Event.START_BACKWARD)
         self.tree.open_backward()
-        self._calls_in_backward.add(call)
+        self._calls_in_backward[call] = _backward_pass()
         if not self._is_gathered:
             self._gather()
         self._bind(views)  # for a checkpoint inside the wrapper
@@ -176,7 +183,9 @@ class Unit:
                 shard.accumulate(grad.div_(divisor), offload=wrapper.move_grads_to_cpu)
 
     def _end_call(self, call: object) -> None:
-        self._calls_in_backward.discard(call)
+        if self._calls_in_backward.get(call, _backward_pass()) != _backward_pass():
+            return  # the inner pass of a reentrant checkpoint, after which the call goes on
+        self._calls_in_backward.pop(call, None)
         if not self._calls_in_backward and not self._stays_gathered:
             self.release()
 
@@ -187,13 +196,17 @@ class Unit:
 
     def release(self) -> None:
         """Take the gathered parameters from the modules, and free all but the root's."""
+        self._is_bound = False
         for shard in self._shards:
             shard.unbind()
-            if not self._stays_gathered:
+        if self._is_gathered and not self._stays_gathered:
+            self._is_gathered = False
+            for shard in self._shards:
                 shard.free()
-        self._is_gathered &= self._stays_gathered
+            self.tree.throttle.mark()
 
     def _gather(self) -> None:
+        self.tree.throttle.wait()
         with self.tree.gather_stream.active():
             for shard in self._shards:
                 self._trace("all-gather of %d elements a rank", shard.master.numel())
@@ -204,6 +217,7 @@ class Unit:
     def _bind(self, views: _Views) -> None:
         for shard, pieces in zip(self._shards, views, strict=True):
             shard.bind(pieces)
+        self._is_bound = True
 
     def _trace(self, message: str, *values: Any) -> None:
         trace.debug("rank %d | %s | " + message, self.wrapper.rank, self.name, *values)
