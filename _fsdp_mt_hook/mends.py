@@ -92,8 +92,9 @@ def load_plugin_before_launch(utils: Any) -> None:
 
 
 def _names_our_user_dir(cfg: Any) -> bool:
+    """Known by a file of ours, since it may be a checkout's copy and not the installed one."""
     path = cfg.common.user_dir
-    return bool(path) and os.path.realpath(path) == os.path.realpath(user_dir())
+    return bool(path) and os.path.isfile(os.path.join(path, "patches", "trainer_choice.py"))
 
 
 def _is_hydra_1_0() -> bool:

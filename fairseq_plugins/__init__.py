@@ -4,7 +4,7 @@ import logging
 import warnings
 
 # fairseq and fairscale cause these on every run, and users can do nothing about them.
-warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\.", FutureWarning)
+warnings.filterwarnings("ignore", r"`torch\.(cuda\.amp|jit)\.", FutureWarning)
 warnings.filterwarnings("ignore", "'pin_memory' argument is set as true but no accelerator")
 # On import, it asks for a package that only speech synthesis needs.
 logging.getLogger("fairseq.tasks.text_to_speech").setLevel(logging.WARNING)

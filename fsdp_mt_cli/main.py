@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import io
 import logging
 import os
 import sys
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     # Before fairseq is imported, which would otherwise set up a log of its own.
     logging.basicConfig(format="fsdp-mt: %(message)s", level=logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for terminals that can't show every script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has had enough

@@ -27,11 +27,6 @@ from fsdp_mt.errors import FsdpMtError, OptionError, TrainingError, describe
 _stock_call_main = inspect.unwrap(stock.call_main)  # from under the start-up hook's wrapper
 _stock_distributed_main = stock.distributed_main
 
-_SIGNAL_HINTS = {
-    "SIGKILL": " The system does that when memory runs out.",
-    "SIGABRT": " NCCL does that when a rank waits longer than --fsdp-timeout; see the log above.",
-}
-
 _Main = Callable[..., Any]
 
 
@@ -76,7 +71,9 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
                 raise SystemExit(cause.read_text(encoding="utf-8")) from None
             if killer is None:
                 raise
-            hint = _SIGNAL_HINTS.get(killer, "")
+            hint = " The system does that when memory runs out." if killer == "SIGKILL" else ""
+            if killer == "SIGABRT" and uses_cuda(cfg):
+                hint = " NCCL does that when a rank waits longer than --fsdp-timeout."
             raise TrainingError(f"Rank {error.error_index} was ended by {killer}.{hint}") from error
 
 
