@@ -39,7 +39,15 @@ setup(
         "tqdm",
     ],
     extras_require={
-        "dev": ["mypy", "pytest", "ruff", "setuptools>=70.1", "transformers", "types-PyYAML"]
+        "dev": [
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools>=70.1",
+            "transformers",
+            "types-PyYAML",
+        ]
     },
     entry_points={"console_scripts": ["fsdp-mt = fsdp_mt_cli.main:main"]},
     cmdclass={"build_py": BuildWithHookAndRecipes},

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from fairseq.optim.adam import Adam
 
-from fsdp_mt.nn.attention import attend
+from fsdp_mt.nn.attention import attend_by_products
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import linear
 from fsdp_mt.optim.adam import FusedAdam
@@ -56,7 +56,9 @@ def main() -> None:
             qkv = [leaf(batch, length, 8, 64, dtype=dtype).transpose(1, 2) for _ in range(3)]
             bias = torch.zeros(batch, 1, 1, length, dtype=dtype)
             name = f"scaled_dot_product_attention, {kind}, length {length}, dropout {p}"
-            compare_with_backward(name, F.scaled_dot_product_attention, attend, *qkv, bias, p)
+            compare_with_backward(
+                name, F.scaled_dot_product_attention, attend_by_products, *qkv, bias, p
+            )
         x = leaf(2048, 512, dtype=dtype)
         compare_with_backward(f"F.dropout, {kind}", F.dropout, dropout, x, 0.3)
     operands = [leaf(*shape, dtype=torch.bfloat16) for shape in ((512, 512), (512, 512), (512,))]

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 90
+TIMEOUT = 180
 
 
 class Ranks:

@@ -35,10 +35,19 @@ def attend(
 ) -> torch.Tensor:
     """Attention over (batch, heads, length, head_dim) tensors.
 
-    On CPU, at the lengths of sentences, plain products are as fast as torch's fused kernel, and
-    faster with dropout (benchmarks/operations.py).
+    On CPU, torch's kernel is the faster one only in fp32 without dropout (docs/performance.md).
     """
-    if query.is_cuda:
+    if query.is_cuda or (dropout_p == 0 and query.dtype == torch.float32):
         return F.scaled_dot_product_attention(query, key, value, bias, dropout_p)
+    return attend_by_products(query, key, value, bias, dropout_p)
+
+
+def attend_by_products(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    dropout_p: float,
+) -> torch.Tensor:
     weights = dropout(attention_weights(query, key, bias), dropout_p)
     return (weights @ widen(value)).to(value.dtype)

@@ -32,7 +32,7 @@ class _NotGathered(torch.Tensor):
         return f"<sharded parameter of shape {tuple(self.shape)}>"
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise ShardingError(
             "A sharded parameter was used outside its FSDP unit's forward pass, where it has no "
             "data. Call the wrapped model itself and not its parts, or use summon_full_params()."
