@@ -42,3 +42,11 @@ class FsdpOptions:
             "help": "end the job when a rank has waited this long for the others",
         },
     )
+    trust_checkpoint: bool = field(
+        default=False,
+        metadata={
+            "flag": "--trust-checkpoint",
+            "action": "store_true",
+            "help": "load checkpoints that hold pickled objects, which can run any code",
+        },
+    )

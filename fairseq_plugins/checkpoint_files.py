@@ -1,23 +1,21 @@
-"""Finds and reads checkpoint files, without running code that may be pickled in them."""
+"""Finds and reads checkpoints of every kind, without running code that may be pickled in them."""
 
 import argparse
 import collections
-import contextlib
-import pickle
-import re
-import zipfile
-from collections.abc import Iterator
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from fairseq.data import Dictionary
 from fairseq.logging import meters
 
+from fairseq_plugins.checkpoints.stock_shards import has_stock_shards, join_stock_shards
 from fsdp_mt.errors import CheckpointError
+from fsdp_mt.state import files, shards
+from fsdp_mt.state.tensors import Key, map_tensors, read_all
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NUMPY_SCALAR = np.float64(0).__reduce__()[0]
 
@@ -35,30 +33,46 @@ _ALLOWED: list[Any] = [
     (_NUMPY_SCALAR, "numpy._core.multiarray.scalar"),
 ]
 
+# The parts that grow with the model.
+_LARGE = {
+    ("model",),
+    ("last_optimizer_state",),
+    ("extra_state", "ema"),
+    ("extra_state", "ema_fp32_params"),
+}
 
-@contextlib.contextmanager
-def safe_loading(path: str | Path) -> Iterator[None]:
-    """Let `torch.load` build the allowed classes, and explain it if the file can't be read."""
-    if not Path(path).is_file():
-        raise CheckpointError(f"There is no checkpoint {path}. Check the path.")
-    # safe_globals takes out all it was given, also what the program had allowed before.
-    allowed = set(_ALLOWED) - set(torch.serialization.get_safe_globals())
-    try:
-        with torch.serialization.safe_globals(list(allowed)):
-            yield
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        if needed := re.search(r"GLOBAL (\S+)", str(error)):
-            raise CheckpointError(
-                f"{path} holds a pickled {needed[1]}, and loading that could run any code. "
-                "If you trust the file, load it yourself and save it without that object."
-            ) from error
-        reason = error.strerror if isinstance(error, PermissionError) else "it is damaged"
-        raise CheckpointError(
-            f"{path} can't be read as a checkpoint: {reason}. Use another one."
-        ) from error
+_are_trusted = False
 
 
-def check_format(state: Any, path: str | Path) -> None:
+def trust_checkpoints(are_trusted: bool) -> None:
+    """Apply `--trust-checkpoint` to this process. fairseq loads files where no config reaches."""
+    global _are_trusted
+    _are_trusted = are_trusted
+
+
+def read_checkpoint(
+    path: str | Path, share: tuple[int, int] | None = (0, 1), trust: bool = False
+) -> dict[str, Any]:
+    """A full or sharded checkpoint, as a full one whose large tensors are read when they are used.
+
+    Args:
+        share: (rank, ranks), for the share of the checksums to check; or None to check none.
+    """
+    path = Path(path)
+    read = functools.partial(_read, share=share, trust=trust or _are_trusted)
+    is_stock_sharded = not path.exists() and has_stock_shards(path)
+    state = join_stock_shards(path, read) if is_stock_sharded else read(path)
+
+    def read_if_small(key: Key, tensor: Any) -> Any:
+        return tensor if _LARGE & {key[:1], key[:2]} else read_all(tensor)
+
+    return map_tensors(state, read_if_small)
+
+
+def _read(path: Path, share: tuple[int, int] | None, trust: bool) -> dict[str, Any]:
+    if share:
+        files.verify(path, *share)
+    state = files.load(path, _ALLOWED, trust)
     if not isinstance(state, dict) or "model" not in state:
         raise CheckpointError(f"{path} is not a fairseq checkpoint: it holds no model.")
     version = state.get("fsdp_mt", {}).get("format_version", FORMAT_VERSION)
@@ -67,15 +81,11 @@ def check_format(state: Any, path: str | Path) -> None:
             f"{path} has format version {version}, and this fsdp-mt reads up to {FORMAT_VERSION}. "
             "Upgrade fsdp-mt."
         )
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """A checkpoint whose tensors are mapped from the file, so that only what is used is read."""
-    with safe_loading(path):
-        mmap = zipfile.is_zipfile(path)  # files from before torch 1.6 can't be mapped
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    check_format(state, path)
-    return state
+    paths = shards.paths_of(state, path)
+    if share:
+        for shard in paths[share[0] :: share[1]]:
+            files.verify(shard)
+    return shards.join(state, paths) if paths else state
 
 
 def find_checkpoint(model: Path) -> Path:

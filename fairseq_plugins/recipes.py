@@ -17,8 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from fairseq_plugins.models.flat_options import complete_node, flatten
-from fairseq_plugins.training.checks import check_run
-from fairseq_plugins.training.launch import launch
+from fairseq_plugins.training.launch import launch_training
 from fsdp_mt.errors import OptionError, suggest
 
 # The nodes whose keys depend on the `_name` in them.
@@ -144,8 +143,7 @@ def _reason(error: BaseException) -> str:
 def train(cfg: DictConfig) -> None:
     """What `fairseq-hydra-train` does with a config, but with a shorter log."""
     OmegaConf.set_struct(cfg, True)
-    check_run(cfg)
-    launch(cfg, _train_on_rank)
+    launch_training(cfg, _train_on_rank)
 
 
 def _train_on_rank(cfg: DictConfig) -> None:

@@ -14,6 +14,7 @@ from fairseq.dataclass.configs import GenerationConfig
 from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoint_files import find_checkpoint, read_checkpoint
+from fairseq_plugins.checkpoints.stored_config import disarm
 from fairseq_plugins.tasks.config import to_stock_args
 from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
@@ -30,9 +31,10 @@ _MOST_GROWTH = 3  # from source to translation, in tokens
 class Translator:
     """A trained model, on the GPU if there is one."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, trust_checkpoint: bool = False) -> None:
         path = find_checkpoint(model)
-        state = read_checkpoint(path)
+        state = read_checkpoint(path, trust=trust_checkpoint)
+        disarm(state, path)
         self._task_state = state.get("task_state") or {}
         if "language_settings" not in self._task_state:
             raise CheckpointError(

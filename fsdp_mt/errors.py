@@ -20,6 +20,10 @@ class CheckpointError(FsdpMtError):
     """A checkpoint that is missing, unreadable or not for this run."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint of which a file is missing, cut short, changed or from another save."""
+
+
 class ShardingError(FsdpMtError):
     """A module that can't be sharded, or a use of it that its training state forbids."""
 

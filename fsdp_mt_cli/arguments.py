@@ -15,3 +15,8 @@ def add_model_and_beam(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", type=Path, help="a checkpoint, or a save directory for its best"
     )
     parser.add_argument("--beam", metavar="N", type=positive, default=5, help="default: 5")
+    parser.add_argument(
+        "--trust-checkpoint",
+        action="store_true",
+        help="load it even if it holds pickled objects, which can run any code",
+    )

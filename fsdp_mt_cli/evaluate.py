@@ -30,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
     prepared_pairs(args.data)  # fails faster than torch is imported
     from fairseq_plugins.translator import Translator
 
-    report = evaluate(Translator(args.model), args.data, args.split, args.beam)
+    report = evaluate(
+        Translator(args.model, args.trust_checkpoint), args.data, args.split, args.beam
+    )
     if args.json:
         print(json.dumps(report, indent=2))
         return

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from fairseq_plugins.translator import Translator
 
-    translator, pair = Translator(args.model), Pair(args.source, args.target)
+    translator, pair = Translator(args.model, args.trust_checkpoint), Pair(args.source, args.target)
     translator.task(pair)  # refuses an unknown language before any input is awaited
     if pair not in translator.pairs:
         trained = ", ".join(map(str, translator.pairs))

@@ -114,13 +114,16 @@ def train(command):
 
     rank, size = rank_and_size()
     cfg = parse(f"{command} --distributed-world-size {size} --distributed-rank {rank}")
+    main = train.main
     if cfg.common.user_dir:
         sys.modules["fairseq_plugins.training.checks"].check_run(cfg)
-    for function in (checkpoint_utils.save_checkpoint, train.should_stop_early):
-        vars(function).pop("best", None)
+        main = functools.partial(sys.modules["fairseq_plugins.training.run"].run_training, main)
+    else:
+        for function in (checkpoint_utils.save_checkpoint, train.should_stop_early):
+            vars(function).pop("best", None)
     updates = []
     with recording(updates.append):
-        train.main(cfg)
+        main(cfg)
     return updates
 
 

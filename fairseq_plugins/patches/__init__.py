@@ -30,6 +30,8 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (distributed_utils, "all_gather_list", cpu_ranks.all_gather_list),
     (distributed_fairseq_model, "DistributedDataParallel", cpu_ranks.DistributedDataParallel),
     (distributed_utils, "_broadcast_object_slow", loading.broadcast_object),
+    (checkpoint_utils, "save_checkpoint", loading.save_checkpoint),
+    (checkpoint_utils, "load_checkpoint", loading.load_checkpoint),
     (checkpoint_utils, "load_checkpoint_to_cpu", loading.load_checkpoint_to_cpu),
     (trainer, "Trainer", trainer_choice.Trainer),
     (fully_sharded_data_parallel, "fsdp_enable_wrap", sharded.fsdp_enable_wrap),

@@ -10,6 +10,7 @@ from fairseq.options import parse_args_and_arch as stock_parse
 from omegaconf import DictConfig, open_dict
 
 from _fsdp_mt_hook.options import FsdpOptions
+from fairseq_plugins.checkpoint_files import trust_checkpoints
 
 _FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}
 
@@ -19,11 +20,12 @@ def parse_args_and_arch(
 ) -> Any:
     """fairseq has no place for a plugin's general flags, and takes `--bf16` to mean `--tpu`."""
     known = parser._option_string_actions
-    if "--max-update" in known and "--fsdp-trace" not in known:
+    if "--trust-checkpoint" not in known:
         group = parser.add_argument_group("fsdp-mt")
         for dest, field in _FIELDS.items():
-            settings = dict(field.metadata)
-            group.add_argument(settings.pop("flag"), dest=dest, default=field.default, **settings)
+            if "--max-update" in known or field.name == "trust_checkpoint":
+                settings = dict(field.metadata, dest=dest, default=field.default)
+                group.add_argument(settings.pop("flag"), **settings)
 
     words = set(sys.argv[1:] if input_args is None else input_args)
     if {"--fp16", "--bf16"} <= words:
@@ -32,6 +34,7 @@ def parse_args_and_arch(
     namespace = parsed[0] if isinstance(parsed, tuple) else parsed
     if getattr(namespace, "bf16", False) and "--tpu" not in words:
         namespace.tpu = False
+    trust_checkpoints(getattr(namespace, "fsdp_trust_checkpoint", False))
     return parsed
 
 

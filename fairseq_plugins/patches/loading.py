@@ -1,21 +1,54 @@
-"""The places where fairseq calls `torch.load`, which since torch 2.6 refuses its classes."""
+"""The places where fairseq saves and loads checkpoints, or otherwise calls `torch.load`."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairseq.checkpoint_utils import load_checkpoint_to_cpu as stock_load
+from fairseq import checkpoint_utils as stock
+from fairseq.dataclass.utils import omegaconf_no_object_check, overwrite_args_by_name
 from fairseq.file_io import PathManager
+from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import check_format, safe_loading
+from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoints.stored_config import disarm
+from fairseq_plugins.training import saving, start
+from fairseq_plugins.training.trainer import Trainer
+from fsdp_mt.state.tensors import read_all
+
+_stock_save, _stock_load = stock.save_checkpoint, stock.load_checkpoint
 
 
-def load_checkpoint_to_cpu(path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    """Loads what fairseq stores, and still runs no pickled code."""
-    with safe_loading(PathManager.get_local_path(path)):
-        state = stock_load(path, *args, **kwargs)
-    check_format(state, path)
-    return state
+def save_checkpoint(cfg: Any, trainer: Any, epoch_itr: Any, val_loss: float | None) -> None:
+    """fairseq's copies over the last checkpoint in place, and lets each rank save on its own."""
+    save = saving.save_if_due if isinstance(trainer, Trainer) else _stock_save
+    save(cfg, trainer, epoch_itr, val_loss)
+
+
+def load_checkpoint(cfg: Any, trainer: Any, **iterator_options: Any) -> tuple[Any, Any]:
+    """fairseq's starts afresh if one name is missing, and counts the position in batches."""
+    load = start.start_or_resume if isinstance(trainer, Trainer) else _stock_load
+    return load(cfg, trainer, **iterator_options)
+
+
+def load_checkpoint_to_cpu(
+    path: str, arg_overrides: dict[str, Any] | None = None, load_on_all_ranks: bool = False
+) -> dict[str, Any]:
+    """fairseq's fails on torch 2.6+, knows no sharded checkpoint of ours, and checks nothing."""
+    path = PathManager.get_local_path(str(path))
+    state = read_checkpoint(path)
+    if path.endswith("-shard0.pt") and "fsdp_metadata" in state:
+        read_checkpoint(path.removesuffix("-shard0.pt") + ".pt", None)  # refuses mixed shards
+    disarm(state, path)
+    state = read_all(state)
+
+    if state.get("args") is not None:
+        vars(state["args"]).update(arg_overrides or {})
+    if state.get("cfg") is not None:
+        with omegaconf_no_object_check():
+            state["cfg"] = OmegaConf.create(state["cfg"])
+        OmegaConf.set_struct(state["cfg"], True)
+        overwrite_args_by_name(state["cfg"], arg_overrides or {})
+    return stock._upgrade_state_dict(state)
 
 
 def broadcast_object(obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:

@@ -13,6 +13,7 @@ from fairseq.tasks import register_task
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
 from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
 from fsdp_mt.corpus.pairs import parse_pairs
@@ -50,7 +51,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     def setup_task(cls, cfg: Any, **kwargs: Any) -> "FsdpTranslationTask":
         args = to_stock_args(cfg)
         if args.path:  # fairseq-generate or fairseq-interactive
-            state = read_checkpoint(args.path.split(os.pathsep)[0]).get("task_state") or {}
+            state = read_checkpoint(args.path.split(os.pathsep)[0], None).get("task_state") or {}
             if "language_settings" in state:
                 task = cls.from_state(args, state)
                 task.check_data(Path(args.data.split(os.pathsep)[0]))
@@ -131,14 +132,8 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Nothing is restored, but weights that belong to another vocabulary are refused."""
-        own = self.state_dict()
-        for side in ("source", "target"):
-            ours = own[f"{side}_symbols"]
-            if (theirs := state_dict.get(f"{side}_symbols", ours)) != ours:
-                raise CheckpointError(
-                    f"Its {side} vocabulary ({len(theirs):,} symbols) is not this run's "
-                    f"({len(ours):,} symbols), so the data or the languages have changed."
-                )
+        if problems := list(vocabulary_differences(state_dict, self.state_dict())):
+            raise CheckpointError(f"The checkpoint doesn't fit the data. {' '.join(problems)}")
 
 
 def inference_config(**options: Any) -> FsdpTranslationConfig:

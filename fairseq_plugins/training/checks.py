@@ -8,8 +8,11 @@ from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
+from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
+from fairseq_plugins.tasks.config import flag
 from fairseq_plugins.training.savers import POLICY, fsdp_options
 from fairseq_plugins.training.sharded import uses_cuda
+from fairseq_plugins.training.start import named_source
 from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.errors import OptionError
 
@@ -30,7 +33,7 @@ def stock_only_feature(cfg: Any) -> str | None:
         "--quantization-config-path": cfg.common.quantization_config_path,
         "--base-layers": _get(cfg.model, "base_layers"),
     }
-    return next((flag for flag, is_on in features.items() if is_on), None)
+    return next((name for name, is_on in features.items() if is_on), None)
 
 
 def is_sharded(cfg: Any) -> bool:
@@ -39,7 +42,7 @@ def is_sharded(cfg: Any) -> bool:
 
 def check_run(cfg: Any) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
-    problems = [*_basics(cfg), *_savers(cfg), *_fsdp_options(cfg), *_files(cfg)]
+    problems = [*_basics(cfg), *_savers(cfg), *_fsdp_options(cfg), *_checkpoints(cfg), *_files(cfg)]
     if problems:
         raise OptionError("\n".join(problems))
 
@@ -84,8 +87,6 @@ def _savers(cfg: Any) -> Iterator[str]:
         return
     if feature := stock_only_feature(cfg):
         yield f"{feature} can't be combined with --ddp-backend fully_sharded. Drop one of them."
-    if distributed.use_sharded_state:
-        yield "--use-sharded-state is not supported. Drop it: full checkpoints fit any rank count."
     ranks = int(os.environ.get("WORLD_SIZE", distributed.distributed_world_size))
     if _get(cfg.task, "eval_bleu") and ranks > 1:
         yield (
@@ -111,21 +112,30 @@ def _fsdp_options(cfg: Any) -> Iterator[str]:
         yield f"--freeze and --recompute-policy can't be combined with {feature}."
 
 
-def _files(cfg: Any) -> Iterator[str]:
+def _checkpoints(cfg: Any) -> Iterator[str]:
     saving = cfg.checkpoint
+    if source := named_source(saving):
+        option, path = source
+        if not (path.is_file() or has_stock_shards(path)):
+            yield f"{flag(option)} {path} does not exist. Check the path."
+    resets = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
+    clashing = [flag(name) for name in resets if saving[name]]
+    clashing += ["--restore-file"] * (saving.restore_file != "checkpoint_last.pt")
+    if saving.finetune_from_model and clashing:
+        yield f"--finetune-from-model resets all but the weights by itself. Drop {clashing[0]}."
+    folder = Path(saving.save_dir).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir():
+        yield f"--save-dir {saving.save_dir} is a file, or lies in one. Name a folder."
+    elif not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
+        yield f"Can't save checkpoints, as {nearest} is read-only. Choose another --save-dir."
+
+
+def _files(cfg: Any) -> Iterator[str]:
     names = ("lang_dict", "source_dict", "target_dict", "fixed_dictionary")
-    files = {name: _get(cfg.task, name) for name in (*names, "sampling_weights_from_file")}
-    last = Path(saving.save_dir, f"checkpoint_last{saving.checkpoint_suffix}.pt")
-    if not last.is_file():  # after that, these two are not read again
-        files |= {name: saving[name] for name in ("finetune_from_model", "continue_once")}
-    restore = saving.restore_file.replace(".pt", f"{saving.checkpoint_suffix}.pt")
-    if saving.restore_file != "checkpoint_last.pt" and Path(restore).resolve() != last.resolve():
-        files["restore_file"] = restore
-    for name, path in files.items():
-        if path and not os.path.isfile(path):
-            yield f"--{name.replace('_', '-')} {path} does not exist. Check the path."
-    if os.path.isfile(saving.save_dir):
-        yield f"--save-dir {saving.save_dir} is a file. Name a folder."
+    for name in (*names, "sampling_weights_from_file"):
+        if (path := _get(cfg.task, name)) and not os.path.isfile(path):
+            yield f"{flag(name)} {path} does not exist. Check the path."
     if _get(cfg.task, "_name") in _MULTILINGUAL_TASKS:
         yield from _multilingual_data(cfg)
 

@@ -53,8 +53,8 @@ class Ema:
         """fairseq asks for the model only to take its state dict."""
         return self
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return self._layout.state_dict(self._averages)
+    def state_dict(self, gather: bool = True) -> dict[str, Any]:
+        return self._layout.state_dict(self._averages, gather)
 
     def restore(self, weights: dict[str, torch.Tensor], build_fp32_params: bool = False) -> None:
         self._layout.load_state_dict(weights, self._averages)

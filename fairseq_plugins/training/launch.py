@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import inspect
 import logging
 import multiprocessing
@@ -19,7 +20,10 @@ import torch.distributed as dist
 from fairseq.distributed import utils as stock
 from torch.multiprocessing.spawn import ProcessException
 
-from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.checkpoint_files import trust_checkpoints
+from fairseq_plugins.training import signals
+from fairseq_plugins.training.checks import check_run, stock_only_feature
+from fairseq_plugins.training.run import run_training
 from fairseq_plugins.training.savers import fsdp_options
 from fairseq_plugins.training.sharded import uses_cuda
 from fsdp_mt.errors import FsdpMtError, OptionError, TrainingError, describe
@@ -34,10 +38,17 @@ def call_main(cfg: Any, main: _Main, **kwargs: Any) -> None:
     """Stands in for fairseq's, which serves validation and interactive decoding too."""
     try:
         if Path(inspect.getfile(main)).name == "train.py":
-            check_run(cfg)
-        launch(cfg, main, **kwargs)
+            launch_training(cfg, main, **kwargs)
+        else:
+            launch(cfg, main, **kwargs)
     except (FsdpMtError, FileNotFoundError, PermissionError) as error:
         raise SystemExit(describe(error)) from error
+
+
+def launch_training(cfg: Any, main: _Main, **kwargs: Any) -> None:
+    check_run(cfg)
+    is_ours = stock_only_feature(cfg) is None
+    launch(cfg, functools.partial(run_training, main) if is_ours else main, **kwargs)
 
 
 def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
@@ -61,8 +72,8 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
             # It warns that it ends the other ranks, which only buries the cause.
             logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
         try:
-            if "cause_file" in kwargs and not uses_cuda(cfg):
-                _spawn_cpu_ranks(cfg, main, kwargs)
+            if "cause_file" in kwargs:
+                _spawn_ranks(cfg, main, kwargs)
             else:
                 _stock_call_main(cfg, main, **kwargs)
         except ProcessException as error:
@@ -92,15 +103,27 @@ def _meet_on_this_machine(cfg: Any, scratch: Path) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopbacks[0])
 
 
-def _spawn_cpu_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
+def _spawn_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
     options = cfg.distributed_training
     count = options.distributed_world_size
-    if options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
+    if uses_cuda(cfg):
+        count = min(count, torch.cuda.device_count())
+    elif options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
         count = min(count, options.nprocs_per_node)
     kwargs["start_rank"], options.distributed_rank = options.distributed_rank, None
-    if "OMP_NUM_THREADS" not in os.environ:
+    if not uses_cuda(cfg) and "OMP_NUM_THREADS" not in os.environ:
         kwargs["threads"] = max(1, torch.get_num_threads() // count)
-    torch.multiprocessing.spawn(distributed_main, (main, cfg, kwargs), nprocs=count)
+    ranks: Any = torch.multiprocessing.spawn(distributed_main, (main, cfg, kwargs), count, False)
+
+    def pass_on(number: int) -> None:
+        for process in ranks.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    with signals.handled_by(pass_on):
+        # When one fails, the others get SIGTERM, which they only note, and soon SIGKILL.
+        while not ranks.join(grace_period=1):
+            pass
 
 
 def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) -> None:
@@ -112,6 +135,7 @@ def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) 
         # Or else every epoch's data workers are spawned too, and import torch for seconds.
         multiprocessing.set_start_method(None, force=True)
     timeout = fsdp_options(cfg).timeout
+    trust_checkpoints(fsdp_options(cfg).trust_checkpoint)
 
     def run(cfg: Any, **kwargs: Any) -> None:
         if dist.is_initialized():

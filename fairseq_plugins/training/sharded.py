@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from fairscale.nn import enable_wrap
 from fairseq import utils
-from fairseq.checkpoint_utils import prune_state_dict
 from fairseq.distributed import utils as distributed_utils
 from fairseq.optim.lr_scheduler import build_lr_scheduler
 
@@ -60,8 +59,6 @@ def fsdp_enable_wrap(options: Any) -> Iterator[None]:
 
 
 class ShardedTrainer(Trainer):
-    _gathered_state: dict[str, Any] | None = None
-
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
@@ -95,27 +92,15 @@ class ShardedTrainer(Trainer):
         # A rank that tried again after running out of memory would be out of step with the rest.
         return super().valid_step(sample, raise_oom or self.data_parallel_world_size > 1)
 
-    @property
-    def always_call_state_dict_during_save_checkpoint(self) -> bool:
-        return False
+    # For programs that call the trainer's own `save_checkpoint`, which always writes a full one.
+    always_call_state_dict_during_save_checkpoint = True
+    should_save_checkpoint_on_current_rank = Trainer.is_data_parallel_master
 
-    def consolidate_optimizer(self) -> None:
-        """Gather all that is saved. fairseq calls only this on every rank for every save."""
-        super().consolidate_optimizer()
-        state = super().state_dict()
-        del state["fsdp_metadata"]  # describes shards, and the file has none
-        self._gathered_state = state if self.is_data_parallel_master else None
+    def _weights(self, gather: bool) -> dict[str, Any]:
+        return self.layout.state_dict(gather=gather)
 
-    def state_dict(self) -> dict[str, Any]:
-        if self._gathered_state is None:
-            self.consolidate_optimizer()
-        state, self._gathered_state = self._gathered_state, None
-        return state or {}
-
-    def zero_grad(self) -> None:
-        self._gathered_state = None  # if fairseq had no file to write after all
-        super().zero_grad()
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        return self.layout.shapes()
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        self.get_model().upgrade_state_dict(weights)
-        self.layout.load_state_dict(prune_state_dict(weights, self.cfg.model))
+        self.layout.load_state_dict(weights)

@@ -1,25 +1,31 @@
 """The update step, for a model that each rank holds whole."""
 
 import contextlib
+import functools
 import logging
+import time
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
 from fairseq import utils
+from fairseq.checkpoint_utils import prune_state_dict
 from fairseq.data.iterators import EpochBatchIterator
 from fairseq.logging import metrics
 from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer as StockTrainer
+from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoint_files import FORMAT_VERSION
+from fairseq_plugins.checkpoints.differences import vocabulary_of
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
-from fairseq_plugins.training import resume
+from fairseq_plugins.training import optimizer_state, resume, saving, signals
 from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.savers import apply_fsdp_options
 from fsdp_mt.errors import TrainingError
+from fsdp_mt.sharding import collectives
 from fsdp_mt.sharding.layout import Layout
-from fsdp_mt.sharding.optimizer_state import name_state
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +42,13 @@ class Trainer(StockTrainer):
         super().__init__(cfg, task, model, criterion, quantizer)
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
         self._iterators: dict[str, Any] = {}
-        self._gathered_optim_state: dict[str, Any] | None = None
+        self._was_signalled = False  # on any rank
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> _Log | None:
         """One update from these micro-batches. Returns its log, or None if it was dropped."""
+        self._stop_if_signalled()
+        saving.finish_writing(wait=False)
         self._set_seed()
         for index, layers in enumerate(self._layer_drops):
             layers.key = (self.cfg.common.seed, self.get_num_updates(), index)
@@ -62,7 +70,17 @@ class Trainer(StockTrainer):
             scale = self.optimizer.scaler.loss_scale
             metrics.log_scalar("loss_scale", scale, priority=700, round=4, weight=0)
         metrics.log_stop_time("train_wall")
+        if self._was_signalled:
+            # The loop may yet validate and save as it would have, but the time may not be enough.
+            logger.info(
+                "A signal has come: saving and stopping after %d updates.", self._num_updates
+            )
+            saving.save_on_signal(self.cfg.checkpoint, self, self._iterators["train"])
         return log
+
+    def _stop_if_signalled(self) -> None:
+        if self._was_signalled:
+            raise signals.Stop
 
     def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], float]:
         """Sum the gradients of the micro-batches. Returns all ranks' logs and sample size.
@@ -88,13 +106,15 @@ class Trainer(StockTrainer):
                 logs.append(log)
                 sample_size += float(size)
 
+        signalled = float(signals.was_signalled())
         if self.data_parallel_world_size > 1:
+            sums = (sample_size, self._local_cumulative_training_time(), signalled)
             # A dummy batch's log still tells which keys there are to sum.
-            logs, (sample_size, seconds) = self._aggregate_logging_outputs(
-                logs or [log], sample_size, self._local_cumulative_training_time(), ignore=not logs
-            )
-            self._cumulative_training_time = float(seconds) / self.data_parallel_world_size
-        return logs, float(sample_size)
+            logs, sums = self._aggregate_logging_outputs(logs or [log], *sums, ignore=not logs)
+            sample_size, seconds, signalled = map(float, sums)
+            self._cumulative_training_time = seconds / self.data_parallel_world_size
+        self._was_signalled = signalled > 0
+        return logs, sample_size
 
     @property
     def _task_uses_ema(self) -> bool:
@@ -174,6 +194,7 @@ class Trainer(StockTrainer):
             self._ema = Ema(self.get_model(), self.cfg.ema)
 
     def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_signalled()
         return self._replace_iterator("train", super().get_train_iterator(*args, **kwargs))
 
     def get_valid_iterator(self, subset: str, *args: Any, **kwargs: Any) -> Any:
@@ -188,29 +209,86 @@ class Trainer(StockTrainer):
             last._cur_epoch_itr = None
         return iterator
 
-    @property
+    @functools.cached_property
     def layout(self) -> Layout:
         return Layout(self.get_model())
 
-    def can_name_optimizer_state(self) -> bool:
-        """False for a composite optimizer, and for fairseq's fp16 one, which steps copies."""
-        is_plain = "param_groups" in self.optimizer.state_dict()
-        return is_plain and all(map(self.layout.entries_of, self.optimizer.params))
+    @property
+    def group(self) -> Any:
+        is_alone = self.data_parallel_world_size == 1
+        return collectives.SingleProcess() if is_alone else self.data_parallel_process_group
 
     def consolidate_optimizer(self) -> None:
-        if not self.cfg.checkpoint.no_save_optimizer_state and self.can_name_optimizer_state():
-            self._gathered_optim_state = name_state(self.layout, self.optimizer)
+        """`state_dict` does that."""
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        state["fsdp_mt"] = {"format_version": FORMAT_VERSION}
+        return self.checkpoint_state(gather=True)
+
+    def checkpoint_state(self, gather: bool) -> dict[str, Any]:
+        """What the trainer puts into a checkpoint. Under FSDP, every rank must call it.
+
+        Args:
+            gather: whether rank 0 gets whole tensors, or each rank a `Slice` of a sharded one.
+        """
+        criterion, task_state = self.get_criterion(), self.task.state_dict()
+        history = {
+            "criterion_name": type(criterion).__name__,
+            "optimizer_name": type(self.optimizer).__name__,
+            "lr_scheduler_state": self.lr_scheduler.state_dict(),
+            "num_updates": self.get_num_updates(),
+        }
+        extra = {"metrics": metrics.state_dict()}
+        extra["previous_training_time"] = self.cumulative_training_time()
+        if self._task_uses_ema:
+            extra["ema"], extra["ema_fp32_params"] = (
+                self.ema.model.state_dict(),
+                self.ema.fp32_params,
+            )
+        elif self.cfg.ema.store_ema:
+            extra["ema"] = self.ema.state_dict(gather)
+        vocabulary = {k: v for k, v in vocabulary_of(self.task).items() if k not in task_state}
+        state = {
+            "args": None,
+            "cfg": OmegaConf.to_container(self.cfg, resolve=True, enum_to_str=True),
+            "model": self._weights(gather),
+            "criterion": criterion.state_dict() if utils.has_parameters(criterion) else None,
+            "optimizer_history": [*(self._optim_history or ()), history],
+            "task_state": task_state,
+            "extra_state": extra,
+            "fsdp_mt": {
+                "format_version": FORMAT_VERSION,
+                "time": time.time(),
+                "vocabulary": vocabulary,
+            },
+        }
+        if not self.cfg.checkpoint.no_save_optimizer_state:
+            state["last_optimizer_state"] = optimizer_state.capture(self, gather)
         return state
 
+    def _weights(self, gather: bool) -> dict[str, Any]:
+        weights, masters = self.get_model().state_dict(), optimizer_state.masters(self)
+        for name, entry in self.layout.entries.items():
+            weights[name] = masters.get(entry.name, weights[entry.name])
+        return weights
+
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
-        return resume.resume(self, filename, *args, **kwargs)
+        path = Path(filename)
+        if not path.exists():
+            return None
+        return resume.restore(self, resume.read_together(path, self.group), path, *args, **kwargs)
+
+    def upgraded(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Stored weights as this version of the model has them, pruned if its options say so."""
+        self.get_model().upgrade_state_dict(weights)
+        return prune_state_dict(weights, self.cfg.model)
+
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in self.get_model().state_dict().items()}
 
     def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        self.get_model().load_state_dict(weights, strict=True, model_cfg=self.cfg.model)
+        self.get_model().load_state_dict(weights, strict=True)
+        for name, master in optimizer_state.masters(self).items():
+            master.copy_(weights[name])
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

@@ -47,3 +47,11 @@ def all_reduce(tensor: torch.Tensor, group: Any, op: Any = dist.ReduceOp.SUM) ->
     if group.size() > 1:
         dist.all_reduce(tensor, op=op, group=group)
     return tensor
+
+
+def all_gather_objects(value: Any, group: Any) -> list[Any]:
+    """Every rank's `value`, in rank order."""
+    values = [value] * group.size()
+    if group.size() > 1:
+        dist.all_gather_object(values, value, group)
+    return values

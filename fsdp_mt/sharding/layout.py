@@ -1,13 +1,15 @@
 """Translates between a model's shards and whole tensors under the unsharded model's names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.sharding.parameter import ShardedParameter
+from fsdp_mt.state.tensors import Slice, flat_part
 
 _WRAPPER_PARTS = {"_fsdp_wrapped_module", "_fpw_module"}
 
@@ -31,7 +33,7 @@ class Entry:
         return self.names[0]
 
     def local_part(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole if self.range is None else whole.reshape(-1)[self.range]
+        return whole if self.range is None else flat_part(whole, self.range.start, self.local.shape)
 
 
 class Layout:
@@ -76,6 +78,17 @@ class Layout:
         """What a master shard, a slice or a plain parameter holds. Nothing, if it is foreign."""
         return self._entries_of.get(param, [])
 
+    def add_copy(self, copy: torch.Tensor, params: Sequence[torch.Tensor]) -> None:
+        """Make known a tensor that an optimizer steps in place of these, laid end to end."""
+        self._entries_of[copy] = [entry for param in params for entry in self.entries_of(param)]
+
+    def collect(self, local: Mapping[str, torch.Tensor], gather: bool) -> Mapping[str, Any]:
+        """`gather`, or else a `Slice` for each sharded tensor, with nothing sent."""
+        if gather:
+            return self.gather(local)
+        entries = ((self.entries[name], tensor) for name, tensor in local.items())
+        return {e.name: t if e.range is None else Slice(e.shape, t) for e, t in entries}
+
     def gather(self, local: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Whole tensors from each rank's slices, which are keyed by first name and may be few.
 
@@ -106,11 +119,11 @@ class Layout:
         }
 
     def state_dict(
-        self, local: Mapping[str, torch.Tensor] | None = None
-    ) -> dict[str, torch.Tensor]:
+        self, local: Mapping[str, torch.Tensor] | None = None, gather: bool = True
+    ) -> dict[str, Any]:
         """The unsharded model's state dict, from the model or from a likeness of `local_state`."""
         local = local or self.local_state()
-        whole = self.gather({name: local[name] for name in local if name in self.entries})
+        whole = self.collect({name: local[name] for name in local if name in self.entries}, gather)
         state = {name: whole[e.name] for name, e in self.entries.items() if e.name in whole}
         for name, buffer in local.items():
             if name not in self.entries:
@@ -123,21 +136,31 @@ class Layout:
     ) -> None:
         """The reverse of `state_dict`. Each rank reads only its own slices, and nothing is sent."""
         local = local or self.local_state()
-        shapes = {name: tensor.shape for name, tensor in local.items()}
-        _check(state, shapes | {name: entry.shape for name, entry in self.entries.items()})
+        if problems := misfits(state, self.shapes()):
+            raise CheckpointError(f"The weights don't fit the model: {' '.join(problems)}")
         for name, tensor in local.items():
             entry = self.entries.get(name)
             tensor.copy_(entry.local_part(state[name]) if entry else state[name])
 
+    def shapes(self) -> dict[str, torch.Size]:
+        """Those of the unsharded model's state dict."""
+        shapes = {name: tensor.shape for name, tensor in self.local_state().items()}
+        return shapes | {name: entry.shape for name, entry in self.entries.items()}
 
-def _check(state: Mapping[str, torch.Tensor], shapes: Mapping[str, torch.Size]) -> None:
-    problems = [f"{name} is missing" for name in shapes if name not in state]
-    problems += [f"{name} is not in the model" for name in state if name not in shapes]
-    problems += [
-        f"{name} has shape {tuple(state[name].shape)}, but the model's has {tuple(shape)}"
-        for name, shape in shapes.items()
-        if name in state and state[name].shape != shape
+
+def misfits(state: Mapping[str, torch.Tensor], shapes: Mapping[str, torch.Size]) -> list[str]:
+    """A sentence for each way in which weights don't fit a model, with the first few names."""
+    kinds = [
+        [f"{name} is missing" for name in shapes if name not in state],
+        [f"{name} is not in the model" for name in state if name not in shapes],
+        [
+            f"{name} has shape {tuple(state[name].shape)}, but the model's has {tuple(shape)}"
+            for name, shape in shapes.items()
+            if name in state and state[name].shape != shape
+        ],
     ]
-    if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise CheckpointError(f"The weights don't fit the model: {'; '.join(problems[:3])}{more}.")
+    return [
+        "; ".join(kind[:3]) + (f"; and {len(kind) - 3} more." if len(kind) > 3 else ".")
+        for kind in kinds
+        if kind
+    ]

@@ -1,6 +1,6 @@
 """An optimizer's state dict, whole and with parameter names where torch puts numbers.
 
-The optimizer may step a plain model's parameters, the master shards, or their slices.
+The optimizer may step a plain model's parameters, the master shards, their slices, or copies.
 """
 
 from collections import defaultdict
@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.sharding.layout import Entry, Layout
+from fsdp_mt.state.tensors import own_copy
 
 
-def name_state(layout: Layout, optimizer: Any) -> dict[str, Any]:
-    """Gather the state. Every rank must call this, and only rank 0 gets what was sharded."""
+def name_state(layout: Layout, optimizer: Any, gather: bool = True) -> dict[str, Any]:
+    """The state by name, with its sharded tensors as `Layout.collect` gives them."""
     local = optimizer.state_dict()
     state: dict[str, dict[str, Any]] = defaultdict(dict)
     slices: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # by key, then by name
@@ -27,13 +27,13 @@ def name_state(layout: Layout, optimizer: Any) -> dict[str, Any]:
             members.update(entries)
             for key, value in local["state"].get(number, {}).items():
                 if _is_per_element(key, value):
-                    slices[key].update(_split(value, entries))
+                    slices[key].update(split_among(value, entries))
                 else:
                     for entry in entries:
                         state[entry.name][key] = value
         groups.append(saved | {"params": [e.name for e in layout.trained() if e in members]})
     for key in sorted(slices):
-        for name, whole in layout.gather(slices[key]).items():
+        for name, whole in layout.collect(slices[key], gather).items():
             state[name][key] = whole
     return local | {"state": dict(state), "param_groups": groups}
 
@@ -64,28 +64,31 @@ def _is_per_element(key: str, value: Any) -> bool:
     return torch.is_tensor(value) and key != "step"
 
 
-def _split(value: torch.Tensor, entries: list[Entry]) -> dict[str, torch.Tensor]:
-    if entries[0].range is None:
+def split_among(value: torch.Tensor, entries: list[Entry]) -> dict[str, torch.Tensor]:
+    """Views of a tensor that is laid out like what the optimizer steps, by first name."""
+    if _is_one_whole(entries):
         return {entries[0].name: value}
     sizes = [entry.local.numel() for entry in entries]
     parts = value.reshape(-1)[: sum(sizes)].split(sizes)
-    return {entry.name: part for entry, part in zip(entries, parts, strict=True)}
+    return {e.name: part.view(e.local.shape) for e, part in zip(entries, parts, strict=True)}
+
+
+def _is_one_whole(entries: list[Entry]) -> bool:
+    """Only then may the state have shapes of its own, as Adafactor's has."""
+    return len(entries) == 1 and entries[0].range is None
 
 
 def _local_state(param: torch.Tensor, entries: list[Entry], whole: Any) -> dict[str, Any]:
     states = [whole.get(entry.name) for entry in entries]
     local = dict(next(filter(None, states), {}))
     for key, value in local.items():
-        if _is_per_element(key, value) and entries[0].range is not None:
+        if _is_per_element(key, value) and not _is_one_whole(entries):
             # A parameter that has never had a gradient has no state, which is moments of zero.
-            parts = [
-                entry.local_part(state[key]) if state else value.new_zeros(entry.local.shape)
-                for entry, state in zip(entries, states, strict=True)
-            ]
-            joined = torch.cat([part.reshape(-1) for part in parts])
-            local[key] = (
-                F.pad(joined, (0, param.numel() - joined.numel())).view_as(param).to(param.device)
-            )
+            local[key] = torch.zeros_like(param, dtype=value.dtype, requires_grad=False)
+            parts = split_among(local[key], entries).values()
+            for entry, state, part in zip(entries, states, parts, strict=True):
+                if state:
+                    part.copy_(entry.local_part(state[key]))
         elif torch.is_tensor(value):
-            local[key] = value.clone()
+            local[key] = own_copy(value)
     return local

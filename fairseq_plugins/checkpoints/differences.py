@@ -1,0 +1,74 @@
+"""What tells a checkpoint's model from the one that is to take it over."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+from typing import Any
+
+from fairseq.data import Dictionary
+
+from fairseq_plugins.checkpoints.stored_config import plain, stored_options
+from fairseq_plugins.models.flat_options import flatten
+
+# Many of these leave every shape as it is, so the weights would load and mean something else.
+_ARCHITECTURE = re.compile(
+    r"(en|de)coder_(layers|embed_dim|ffn_embed_dim|attention_heads|normalize_before|learned_pos)"
+    r"|activation_fn|no_scale_embedding|layernorm_embedding|no_token_positional_embeddings"
+    r"|no_decoder_final_norm|cross_self_attention|no_cross_attention"
+    r"|share_all_embeddings|share_decoder_input_output_embed"
+)
+_LANGUAGE_TOKENS = ("encoder_langtok", "decoder_langtok", "lang_tok_replacing_bos_eos")
+
+
+def vocabulary_of(task: Any) -> dict[str, list[str]]:
+    """The task's symbols, under the keys that `fsdp_translation` has in its state."""
+    symbols = {}
+    for side in ("source", "target"):
+        try:
+            dictionary = getattr(task, f"{side}_dictionary", None)
+        except NotImplementedError:
+            continue
+        if isinstance(dictionary, Dictionary):
+            symbols[f"{side}_symbols"] = dictionary.symbols
+    return symbols
+
+
+def differences(state: Mapping[str, Any], cfg: Any, task: Any, is_new_run: bool) -> list[str]:
+    """A new run, as in finetuning, may untie weights and give its tokens new meanings."""
+    found = list(_architecture(stored_options(state, "model"), plain(cfg.model), is_new_run))
+    symbols = dict(state.get("task_state") or {})
+    if not is_new_run:
+        symbols |= state.get("fsdp_mt", {}).get("vocabulary", {})
+        then, now = stored_options(state, "task"), plain(cfg.task)
+        shared = [key for key in _LANGUAGE_TOKENS if key in then and key in now]
+        found += [_line(key, then[key], now[key]) for key in shared if then[key] != now[key]]
+    return [*found, *vocabulary_differences(symbols, vocabulary_of(task))]
+
+
+def vocabulary_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for side in ("source", "target"):
+        theirs, ours = then.get(f"{side}_symbols"), now.get(f"{side}_symbols")
+        if theirs and ours and theirs != ours:
+            pairs = [(n, a, b) for n, (a, b) in enumerate(zip_longest(theirs, ours)) if a != b]
+            shown = "; ".join(f"{n} is {a!r} there and {b!r} here" for n, a, b in pairs[:3])
+            yield (
+                f"Its {side} vocabulary ({len(theirs):,} symbols) is not this run's "
+                f"({len(ours):,} symbols). {len(pairs):,} differ: {shown}."
+            )
+
+
+def _architecture(then: dict[str, Any], now: dict[str, Any], is_new_run: bool) -> Iterator[str]:
+    then, now = flatten(then), flatten(now)
+    for options in (then, now):
+        if options.get("share_all_embeddings"):
+            options["share_decoder_input_output_embed"] = True
+    for key in sorted(filter(_ARCHITECTURE.fullmatch, then.keys() & now.keys())):
+        is_pruned = key.endswith("_layers") and now.get(f"{key}_to_keep")
+        is_untied = is_new_run and key.startswith("share_") and then[key]
+        is_known = then[key] is not None and now[key] is not None
+        if is_known and str(then[key]) != str(now[key]) and not (is_pruned or is_untied):
+            yield _line(key, then[key], now[key])
+
+
+def _line(key: str, then: Any, now: Any) -> str:
+    return f"--{key.replace('_', '-')} is {then} there and {now} here."

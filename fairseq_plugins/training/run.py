@@ -1,0 +1,22 @@
+"""What surrounds fairseq's training loop on each rank."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from fairseq_plugins.checkpoint_files import trust_checkpoints
+from fairseq_plugins.training import saving, signals
+from fairseq_plugins.training.savers import fsdp_options
+
+
+def run_training(main: Callable[..., Any], cfg: Any, **kwargs: Any) -> None:
+    """Run `main` until it ends or a signal stops it, and until its last checkpoint is written."""
+    options = fsdp_options(cfg)
+    trust_checkpoints(options.trust_checkpoint)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.caught())
+        if cfg.checkpoint.write_checkpoints_asynchronously:
+            cfg.checkpoint.write_checkpoints_asynchronously = False  # or `main` asks for iopath
+            stack.enter_context(saving.in_background(options.timeout))
+        with contextlib.suppress(signals.Stop):
+            main(cfg, **kwargs)
