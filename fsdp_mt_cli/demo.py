@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from fsdp_mt.corpus.folder import MANIFEST, prepared_pairs, raw_files
+from fsdp_mt.corpus.options import Filters, Vocabulary
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.parallel import ParallelText
 from fsdp_mt.errors import TrainingError
@@ -64,13 +65,15 @@ def _say(text: str) -> None:
 
 
 def _prepare(data: Path) -> None:
-    from fairseq_plugins.prepare import prepare
     from fsdp_mt.corpus import phrases
+    from fsdp_mt.corpus.prepare import prepare
+    from fsdp_mt.corpus.readers.layout import Layout
 
     pairs = [Pair(phrases.SOURCE, target) for target in phrases.TARGETS]
     with tempfile.TemporaryDirectory() as text:
         phrases.write_corpus(Path(text), _PHRASES)
-        prepare(pairs, {split: [Path(text, split)] for split in _PHRASES}, data, _PIECES)
+        paths = {split: [f"{text}/{split}"] for split in _PHRASES}
+        prepare(Layout(pairs), paths, data, Vocabulary(size=_PIECES), Filters())
 
 
 def _train(data: Path, model: Path, log_path: Path) -> None:

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Sequence
 
 from fsdp_mt.errors import FsdpMtError, describe
-from fsdp_mt_cli import demo, evaluate, prepare, train, translate, user_dir
+from fsdp_mt_cli import demo, evaluate, prepare, preview, train, translate, user_dir
 
 _COMMANDS = {
     "demo": demo,
+    "preview": preview,
     "prepare": prepare,
     "train": train,
     "translate": translate,

@@ -1,46 +1,121 @@
 """Turn parallel text into training data."""
 
 import argparse
+import json
+import math
+import signal
 from pathlib import Path
 
-from fsdp_mt.corpus.pairs import parse_pairs
+from fsdp_mt.corpus.options import REASONS, Fate, Filters, Vocabulary
 from fsdp_mt_cli.arguments import positive
+from fsdp_mt_cli.preview import PATH_HELP, add_layout, layout_of
+
+_CORPORA = {
+    "train": PATH_HELP,
+    "valid": "validation corpora (default: hold out up to 1,000 training pairs a direction)",
+    "test": "test corpora",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--pairs", required=True, help="directions, like en-de,en-fr")
-    corpora = {
-        "train": "prefixes: train finds train.en and train.de, or train.en-de.en and so on",
-        "valid": "validation corpora (default: hold out up to 1,000 training pairs a direction)",
-        "test": "test corpora",
-    }
-    for split, text in corpora.items():
+    add_layout(parser)
+    for split, text in _CORPORA.items():
         parser.add_argument(
             f"--{split}",
             metavar="PATH",
-            type=Path,
             nargs="+",
             action="extend",
             required=split == "train",
             help=text,
         )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder")
-    subwords = parser.add_mutually_exclusive_group()
-    subwords.add_argument(
-        "--vocab-size", metavar="N", type=positive, default=8000, help="at most (default: 8000)"
+    parser.add_argument("--overwrite", action="store_true", help="replace a data folder at --out")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--workers", metavar="N", type=positive, help="default: one for each core")
+    _add_filters(parser.add_argument_group("filters of the training pairs"))
+    _add_vocabulary(parser.add_argument_group("subwords"))
+
+
+def _add_filters(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--max-length",
+        metavar="N",
+        type=positive,
+        default=Filters.max_length,
+        help="characters in a sentence, where a Chinese one counts as 3 (default: %(default)s)",
     )
-    subwords.add_argument("--spm", metavar="MODEL", type=Path, help="your own sentencepiece model")
+    group.add_argument(
+        "--max-ratio",
+        metavar="R",
+        type=_at_least_one,
+        default=Filters.max_ratio,
+        help="the longer side's length over the shorter one's (default: %(default)s)",
+    )
+    group.add_argument(
+        "--keep",
+        metavar="FILTER",
+        nargs="+",
+        action="extend",
+        default=[],
+        choices=[reason.key for reason in REASONS],
+        help="turn filters off: %(choices)s",
+    )
+
+
+def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
+    either = group.add_mutually_exclusive_group()
+    either.add_argument(
+        "--vocab-size",
+        metavar="N",
+        type=positive,
+        default=Vocabulary.size,
+        help="at most (default: %(default)s)",
+    )
+    either.add_argument("--spm", metavar="MODEL", type=Path, help="your own sentencepiece model")
+    group.add_argument(
+        "--temperature",
+        metavar="T",
+        type=_at_least_one,
+        default=Vocabulary.temperature,
+        help="1 samples languages by their size, and more evens them out (default: %(default)s)",
+    )
+    group.add_argument(
+        "--sample-size",
+        metavar="N",
+        type=positive,
+        help="the most sentences to learn from (default: 400,000, or 20 a piece if that is more)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    pairs = parse_pairs(args.pairs)
-    from fairseq_plugins.prepare import prepare
+    from fsdp_mt.corpus.prepare import prepare
+    from fsdp_mt.corpus.report import as_text
 
-    paths = {"train": args.train, "valid": args.valid, "test": args.test}
-    summary = prepare(pairs, paths, args.out, args.vocab_size, args.spm)
-    for split in summary.splits:
-        note = f" ({split.dropped:,} with an empty side dropped)" if split.dropped else ""
-        if split.name == "valid" and split.held_out_period:
-            note = " (held out from train)"
-        print(f"{split.name:<6}{split.pair!s:<12}{split.size:>12,} pairs{note}")
-    print(f"Wrote {args.out}, with a vocabulary of {summary.pieces:,}.")
+    # A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report = prepare(
+            layout_of(args),
+            {split: getattr(args, split) for split in _CORPORA},
+            args.out,
+            Vocabulary(args.spm, args.vocab_size, args.temperature, args.sample_size),
+            Filters(args.max_length, args.max_ratio, [Fate[key.upper()] for key in args.keep]),
+            overwrite=args.overwrite,
+            worker_count=args.workers,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(as_text(report))
+        print(f"Wrote {args.out}, with a vocabulary of {report['vocabulary']:,}.")
+
+
+def _at_least_one(text: str) -> float:
+    try:
+        if 1 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 1 or more")

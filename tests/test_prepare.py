@@ -106,6 +106,7 @@ def test_it_takes_a_subword_model_and_several_corpora(prepared, corpus, tmp_path
         f"--train={corpus}/train",
         f"--valid={corpus}/valid",
         f"--spm={prepared}/spm.model",
+        "--keep=in_valid_or_test",
     )
     assert (tmp_path / "out/spm.model").read_bytes() == (prepared / "spm.model").read_bytes()
     assert binarized(tmp_path / "out", "train", "de") == [

@@ -8,13 +8,17 @@ from fsdp_mt.errors import DataError
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
+REPORT = "report.json"
 SUBWORD_MODEL = "spm.model"
 
 
 def binarized_pairs(folder: Path, split: str) -> set[Pair]:
     """The directions for which the folder has a split in fairseq's format, whoever wrote it."""
     names = (path.name[len(split) + 1 :].split(".") for path in folder.glob(f"{split}.*-*.*.idx"))
-    return {Pair(*name[0].split("-")) for name in names if name[0].count("-") == 1}
+    pairs = {Pair(*name[0].split("-")) for name in names if name[0].count("-") == 1}
+    # Two directions with the same corpus share their files, and fairseq finds the reverse ones.
+    listed = prepared_pairs(folder) if (folder / MANIFEST).is_file() else []
+    return pairs | {pair for pair in listed if pair.reversed() in pairs}
 
 
 def raw_files(folder: Path, split: str, pair: Pair) -> tuple[Path, Path]:

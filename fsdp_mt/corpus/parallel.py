@@ -1,12 +1,17 @@
-"""Finds the two files of a parallel corpus, and reads them together."""
+"""Parallel text: one file for each language, and one line for each pair."""
 
-from collections.abc import Iterator, Sequence
+import glob
+import itertools
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fsdp_mt.corpus.compression import without_compression
+from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.text import OPENERS, read_lines
-from fsdp_mt.errors import DataError
+from fsdp_mt.corpus.text import read_lines
+from fsdp_mt.errors import DataError, OptionError
 
 
 @dataclass(frozen=True)
@@ -14,59 +19,54 @@ class ParallelText:
     files: tuple[Path, Path]  # source, target
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        source, target = self.files
-        try:
-            yield from zip(read_lines(source), read_lines(target), strict=True)
-        except ValueError:
-            counts = [sum(1 for _ in read_lines(path)) for path in self.files]
-            raise DataError(
-                f"{target} has {counts[1]:,} lines but {source} has {counts[0]:,}. "
-                "Parallel files need one line per pair."
-            ) from None
+        for source, target in itertools.zip_longest(*map(read_lines, self.files)):
+            if source is not None and target is not None:
+                yield source, target
+            elif (source or target or "").strip():  # blank lines at the end of one file are no harm
+                counts = [sum(1 for _ in read_lines(path)) for path in self.files]
+                raise DataError(
+                    f"{self.files[1]} has {counts[1]:,} lines but {self.files[0]} has "
+                    f"{counts[0]:,}. Parallel files need one line per pair."
+                )
+
+    def reversed(self) -> "ParallelText":
+        return ParallelText(self.files[::-1])
 
 
-def find_corpora(paths: Sequence[Path], pairs: Sequence[Pair]) -> dict[Pair, list[ParallelText]]:
-    """The corpora of each direction. Every path must serve some direction, and the reverse."""
-    found: dict[Pair, list[ParallelText]] = {pair: [] for pair in pairs}
-    languages = {language for pair in pairs for language in pair}
-    for prefix in dict.fromkeys(_prefix(path, languages) for path in paths):
-        matches = {pair: corpus for pair in pairs if (corpus := _find(prefix, pair))}
-        if not matches:
-            raise _not_found([prefix], pairs[0])
-        for pair, corpus in matches.items():
-            found[pair].append(corpus)
-    for pair, corpora in found.items():
-        if not corpora:
-            raise _not_found(paths, pair)
-    return found
+def named_files(text: str) -> dict[str, Path] | None:
+    """The files of a PATH like en=FILE,de=FILE by language, or None for any other PATH."""
+    items = re.split(r",(?=[\w-]+=)", text)
+    if len(items) < 2 or not re.match(r"[\w-]+=", text):
+        return None
+    files = {name: Path(path).expanduser() for name, path in (i.split("=", 1) for i in items)}
+    if len(files) < len(items):
+        raise OptionError(f"{text} names a language twice. Give each corpus as a PATH of its own.")
+    for path in files.values():
+        if not path.is_file():
+            raise DataError(f"{path} is not a file. Check the path.")
+    return files
 
 
-def _prefix(path: Path, languages: set[str]) -> Path:
-    """Naming a corpus's file, like train.en.gz, is as good as naming its prefix."""
-    bare = path.with_suffix("") if path.suffix in OPENERS else path
-    return bare.with_suffix("") if path.is_file() and bare.suffix[1:] in languages else path
+def among_files(files: Mapping[str, Path], pair: Pair, place: str) -> ParallelText | None:
+    """The pair's two files, out of some that are labelled by language."""
+    try:
+        found = find_pair(list(files), pair)
+    except AmbiguousLabels as error:
+        raise DataError(f"{place} {error}") from None
+    paths = list(files.values())
+    return ParallelText((paths[found[0]], paths[found[1]])) if found else None
 
 
-def _find(prefix: Path, pair: Pair) -> ParallelText | None:
+def at_prefix(prefix: Path, pair: Pair) -> ParallelText | None:
+    """PREFIX.PAIR.LANG, in either direction, or else PREFIX.LANG."""
     named_for = prefix.suffix[1:].split("-")
     if len(named_for) == 2 and pair.source in named_for and set(named_for) != set(pair):
         return None  # train.en-de.en is not the English of en-fr
     for stem in (f"{prefix}.{pair}", f"{prefix}.{pair.reversed()}", str(prefix)):
-        source, target = (_existing(f"{stem}.{language}") for language in pair)
-        if source and target:
-            return ParallelText((source, target))
+        # In reverse order, so that a plain file wins over its compressed copy.
+        names = sorted(glob.glob(f"{glob.escape(stem)}.*"), reverse=True)
+        paths = (Path(name) for name in names if Path(name).is_file())
+        files = {str(without_compression(path))[len(stem) + 1 :]: path for path in paths}
+        if corpus := among_files(files, pair, f"The prefix {stem}"):
+            return corpus
     return None
-
-
-def _existing(name: str) -> Path | None:
-    candidates = (Path(name + ending) for ending in ("", *OPENERS))
-    return next((path for path in candidates if path.is_file()), None)
-
-
-def _not_found(prefixes: Sequence[Path], pair: Pair) -> DataError:
-    prefix = prefixes[0]
-    return DataError(
-        f"There is no {pair} corpus at {', '.join(map(str, prefixes))}. It needs the files "
-        f"{prefix}.{pair.source} and {prefix}.{pair.target}, or {prefix}.{pair}.{pair.source} and "
-        f"{prefix}.{pair}.{pair.target}, plain or compressed."
-    )

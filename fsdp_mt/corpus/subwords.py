@@ -2,14 +2,12 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import sentencepiece
 
 from fsdp_mt.errors import DataError, OptionError
-
-_MOST_TRAINING_SENTENCES = 2_000_000
 
 
 class Subwords:
@@ -28,7 +26,7 @@ class Subwords:
         raise DataError(f"{path} is not a sentencepiece model. Give --spm its .model file.")
 
     @classmethod
-    def train(cls, sentences: Iterator[str], vocab_size: int) -> "Subwords":
+    def train(cls, sentences: Iterable[str], vocab_size: int) -> "Subwords":
         """A model of at most `vocab_size` pieces that can spell any text, and changes none."""
         model = io.BytesIO()
         sentencepiece.set_random_generator_seed(1)
@@ -38,7 +36,6 @@ class Subwords:
                 model_writer=model,
                 vocab_size=vocab_size,
                 hard_vocab_limit=False,
-                input_sentence_size=_MOST_TRAINING_SENTENCES,
                 normalization_rule_name="identity",  # the default would lose no-break spaces
                 byte_fallback=True,
                 split_digits=True,
@@ -57,17 +54,26 @@ class Subwords:
             raise DataError(f"Can't train {vocab_size} subwords on this text: {error}") from error
         return cls(model.getvalue())
 
-    def pieces(self) -> list[str]:
-        """The pieces that stand for text, in the model's order."""
+    def pieces(self) -> list[str | None]:
+        """The piece of each number, or None for one that doesn't stand for text."""
         processor = self._processor
         return [
-            processor.id_to_piece(number)
-            for number in range(len(processor))
-            if not (processor.is_control(number) or processor.is_unknown(number))
+            None if processor.is_control(n) or processor.is_unknown(n) else processor.id_to_piece(n)
+            for n in range(len(processor))
         ]
 
+    def byte_values(self) -> dict[int, int]:
+        """The byte of each number that spells unknown characters. Some models have none."""
+        numbers = filter(self._processor.is_byte, range(len(self._processor)))
+        return {number: int(self._processor.id_to_piece(number)[1:-1], 16) for number in numbers}
+
     def encode(self, lines: Sequence[str]) -> list[list[str]]:
-        return self._processor.encode([_without_tabs(line) for line in lines], out_type=str)
+        """The pieces of each line. Text that the model can't spell is a piece of its own."""
+        return self._processor.encode(list(map(_without_tabs, lines)), out_type=str)
+
+    def encode_as_numbers(self, lines: Sequence[str]) -> list[list[int]]:
+        """On one thread, for callers that share the cores out themselves."""
+        return self._processor.encode(list(map(_without_tabs, lines)), num_threads=1)
 
     def decode(self, pieces: Sequence[str]) -> str:
         """One line of text. Symbols that aren't pieces, such as language tokens, are left out."""
@@ -77,4 +83,4 @@ class Subwords:
 
 
 def _without_tabs(line: str) -> str:
-    return line.replace("\t", " ").strip()
+    return "" if line.isspace() else line.replace("\t", " ").strip(" \r\n")

@@ -1,0 +1,86 @@
+"""Decides which of a file's labels, like EN-us, deu or French, stands for a wanted language."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import babel
+from babel.core import get_global
+
+from fsdp_mt.corpus.pairs import Pair
+
+_TAG = re.compile(r"[a-z]{2,3}(_([a-z]{2}|[a-z]{4}|\d{3}))*")  # language, script and region
+
+
+class AmbiguousLabels(Exception):
+    """Several labels fit a language equally well. The message continues a sentence about them."""
+
+
+def find_pair(labels: Sequence[str], pair: Pair) -> tuple[int, int] | None:
+    """The positions of the source's label and the target's, if there are both."""
+    source, target = (_closest(labels, *order) for order in (pair, pair.reversed()))
+    if not (source and target):
+        return None
+    for language, found in zip(pair, (source, target), strict=True):
+        if len(found) > 1:
+            names = " and ".join(labels[index] for index in found)
+            raise AmbiguousLabels(
+                f"has {names}, which both fit {language}. Keep one, or name its region in --pairs, "
+                "like en_US."
+            )
+    return source[0], target[0]
+
+
+def fits(label: str, language: str) -> bool:
+    return _closeness(label, language) > 0
+
+
+def is_language(label: str) -> bool:
+    """Whether the label is the code or the English name of any language in Unicode's CLDR."""
+    return _subtags(label)[0] in _english_names().values()
+
+
+def _closest(labels: Sequence[str], language: str, other: str) -> list[int]:
+    """A label that fits the other language as well, like en in en_US-en_GB, counts for neither."""
+    scores = [_closeness(label, language) for label in labels]
+    if other != language:
+        rivals = (_closeness(label, other) for label in labels)
+        scores = [own * (own > rival) for own, rival in zip(scores, rivals, strict=True)]
+    best = max(scores, default=0)
+    return [index for index, score in enumerate(scores) if score == best > 0]
+
+
+@functools.lru_cache(4096)
+def _closeness(label: str, language: str) -> int:
+    """For de_CH: 4 for itself, 3 for DEU-ch, 2 for de_Latn_CH, 1 for de, and 0 for de_AT."""
+    if label.strip() == language:
+        return 4
+    (found, *found_rest), (wanted, *wanted_rest) = _subtags(label), _subtags(language)
+    if found != wanted and found != _own_name(wanted):
+        return 0
+    has, needs = set(found_rest), set(wanted_rest)
+    return 3 if has == needs else 2 if has > needs else 1 if has < needs else 0
+
+
+def _subtags(label: str) -> list[str]:
+    """The language's shortest code, then its script and region. Other text stays in one piece."""
+    text = label.strip().lower()
+    tag = text.replace("-", "_")
+    if not _TAG.fullmatch(tag):
+        return [_english_names().get(text, text)]
+    code, *rest = tag.split("_")
+    return [*get_global("language_aliases").get(code, code).lower().split("_"), *rest]
+
+
+@functools.cache
+def _english_names() -> dict[str, str]:
+    names = babel.Locale("en").languages.items()
+    return {name.lower(): code for code, name in names if "_" not in code}
+
+
+@functools.cache
+def _own_name(code: str) -> str | None:
+    try:
+        return (babel.Locale(code).language_name or code).lower()
+    except babel.UnknownLocaleError:
+        return None

@@ -1,0 +1,109 @@
+"""Turns corpora into a data folder: subwords, dictionaries and fairseq's binary files."""
+
+import collections
+import contextlib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fsdp_mt.corpus import folder, progress, report
+from fsdp_mt.corpus.batches import Batch
+from fsdp_mt.corpus.binary import DatasetWriter, Encoded, Encoder
+from fsdp_mt.corpus.draft import check_free, drafted
+from fsdp_mt.corpus.options import Filters, Vocabulary
+from fsdp_mt.corpus.readers.layout import Layout
+from fsdp_mt.corpus.sampling import balanced_sample
+from fsdp_mt.corpus.sources import find_corpora
+from fsdp_mt.corpus.splits import Split, gather_splits
+from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.corpus.workers import Workers
+
+
+def prepare(
+    layout: Layout,
+    paths: Mapping[str, Sequence[str]],
+    out: Path,
+    vocabulary: Vocabulary,
+    filters: Filters,
+    *,
+    overwrite: bool = False,
+    worker_count: int | None = None,
+) -> report.Report:
+    """Write the data folder `out`, whole or not at all. `paths` has the corpora of each split."""
+    check_free(out, overwrite)
+    given = Subwords.load(vocabulary.model) if vocabulary.model else None
+    found = {name: find_corpora(where, layout) for name, where in paths.items() if where}
+    with (
+        drafted(out, overwrite) as (draft, scratch),
+        contextlib.closing(Workers(worker_count)) as workers,
+    ):
+        splits = gather_splits(found, filters, scratch, workers)
+        subwords = given or _train_subwords(splits, vocabulary)
+        (draft / folder.SUBWORD_MODEL).write_bytes(subwords.model)
+        summary = {"filters": report.describe_filters(filters)} | _write(splits, draft, workers)
+        manifest = {"format_version": folder.FORMAT_VERSION, "pairs": list(map(str, layout.pairs))}
+        for name, content in ((folder.REPORT, summary), (folder.MANIFEST, manifest)):
+            (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+    return summary
+
+
+def _train_subwords(splits: Sequence[Split], vocabulary: Vocabulary) -> Subwords:
+    train = [split for split in splits if split.name == "train"]
+    sample = balanced_sample(train, vocabulary.temperature, vocabulary.sentences)
+    with progress.status(f"training subwords on {len(sample):,} sentences"):
+        return Subwords.train(sample, vocabulary.size)
+
+
+def _write(splits: Sequence[Split], out: Path, workers: Workers) -> report.Report:
+    encoder = _encoder(out)
+    unknown: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    entries: dict[str, report.Report] = collections.defaultdict(dict)
+    for split in splits:
+        prefixes = {code: out / f"{split.name}.{split.pair}.{code}" for code in split.pair}
+        writers = {code: DatasetWriter(prefix, encoder.dtype) for code, prefix in prefixes.items()}
+        parts, size = split.parts(split.chosen), split.count(split.takes)
+        with progress.counter(f"binarizing {split.name} {split.pair}", size) as bar:
+            for sides in workers.map(functools.partial(_encode, out), parts):
+                for language, encoded in dict(zip(split.pair, sides, strict=True)).items():
+                    writers[language].add(encoded)
+                    unknown[language].update(encoded.unknown)
+                bar.update(len(sides[0].sizes))
+        tokens = {language: writer.finish() for language, writer in writers.items()}
+        for pair in split.directions:
+            entries[split.name][str(pair)] = report.describe_split(split, tokens)
+        if split.name != "train":
+            _write_raw(split, out)
+
+    for language in unknown:
+        (out / f"dict.{language}.txt").write_bytes(encoder.dictionary().encode())
+    return {
+        "splits": dict(entries),
+        "vocabulary": len(encoder.symbols),
+        "byte_fallback": encoder.has_bytes,
+        "unknown_characters": {code: report.describe_unknown(c) for code, c in unknown.items()},
+    }
+
+
+def _write_raw(split: Split, out: Path) -> None:
+    for batch, chosen in split.parts(split.chosen):
+        lines = dict(zip(split.pair, batch.read(chosen), strict=True))
+        for pair in split.directions:
+            paths = dict(zip(pair, folder.raw_files(out, split.name, pair), strict=True))
+            for language, path in paths.items():
+                path.parent.mkdir(exist_ok=True)
+                with path.open("a", encoding="utf-8", newline="\n") as file:
+                    file.writelines(f"{line}\n" for line in lines[language])
+
+
+@functools.lru_cache(1)
+def _encoder(draft: Path) -> Encoder:
+    """Each process loads the model once. No two runs have the same draft."""
+    return Encoder(Subwords.load(draft / folder.SUBWORD_MODEL))
+
+
+def _encode(draft: Path, part: tuple[Batch, np.ndarray]) -> list[Encoded]:
+    batch, chosen = part
+    return [_encoder(draft).encode(lines) for lines in batch.read(chosen)]

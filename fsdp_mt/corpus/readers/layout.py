@@ -1,0 +1,83 @@
+"""What says which language a column holds, when the file's own labels don't."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fsdp_mt.corpus.languages import fits, is_language
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.errors import OptionError
+
+logger = logging.getLogger(__name__)
+
+_ROLES = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+_CODE = r"[A-Za-z]{2,3}(?:_[A-Z][A-Za-z]{1,3})?"
+_PAIR_IN_NAME = re.compile(rf"(?<![A-Za-z])(?=({_CODE})([-_2])({_CODE})(?![A-Za-z]))")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The user's word on how to read files."""
+
+    pairs: Sequence[Pair]
+    columns: Mapping[str, str] = field(default_factory=dict)  # each language's name or number
+    quotes: str | None = None  # "csv" or "literal", where the default won't do
+    _said: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def wants(self, label: str) -> bool:
+        return any(fits(label, language) for pair in self.pairs for language in pair)
+
+    def relabel(self, labels: Sequence[str], path: Path) -> tuple[str, ...]:
+        """The labels, with languages for those that --columns names, or for source and target."""
+        names = [label.strip().lower() for label in labels]
+        languages = {
+            column.lower(): language
+            for language, column in self.columns.items()
+            if column.lower() in names and not column.isdecimal()
+        }
+        if not languages and (roles := roles_in(labels)) and sum(map(self.wants, labels)) < 2:
+            numbered = [(int(c), code) for code, c in self.columns.items() if c.isdecimal()]
+            languages = {names[n - 1]: code for n, code in numbered if n <= len(names)}
+            if not languages and (order := self.order(path, " and ".join(roles))):
+                languages = dict(zip(roles, order, strict=True))
+        return tuple(map(languages.get, names, map(str.strip, labels)))
+
+    def order(self, path: Path, columns: str) -> Pair | None:
+        """The languages of two unlabelled columns: as in the file's name, or the only pair's."""
+        for first, joint, second in reversed(_PAIR_IN_NAME.findall(path.name)):
+            if all(self.wants(c) or (joint == "-" and is_language(c)) for c in (first, second)):
+                return Pair(first, second)
+        pair = self.pairs[0]
+        if set(self.pairs) - {pair, pair.reversed()}:
+            return None
+        self.warn(
+            f"{path} doesn't name its languages, so {columns} are read as {pair.source} and "
+            f"{pair.target}. If that is wrong, give --columns."
+        )
+        return pair
+
+    def warn(self, message: str) -> None:
+        """Say it once, although a file is read once for each direction."""
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+
+def roles_in(labels: Sequence[str]) -> tuple[str, str] | None:
+    """The two labels that say "source" and "target", in lower case, if there are such."""
+    names = {label.strip().lower() for label in labels}
+    return next((roles for roles in _ROLES if names.issuperset(roles)), None)
+
+
+def parse_columns(text: str) -> dict[str, str]:
+    """The column of each language in a list like "en=2,de=3" or "en=Original,de=Final"."""
+    items = [re.fullmatch(r"\s*(\w+)=(?!0+\s*$)(.*\S)\s*", item) for item in text.split(",")]
+    columns = {item[1]: item[2] for item in items if item}
+    if len(set(columns.values())) < len(items):
+        raise OptionError(
+            f"--columns {text} must give each language a column of its own, by name or by number "
+            "from 1: en=2,de=3."
+        )
+    return columns

@@ -1,0 +1,101 @@
+"""Picks one direction out of a file whose records hold several languages."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.readers.layout import Layout
+from fsdp_mt.corpus.text import LONGEST_LINE, error_at
+
+Labels = tuple[str, ...]
+Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their values
+Reader = Callable[[Path, Layout], Iterator[Record]]
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # JSON's escapes can spell these
+_ROW_NUMBERS = ("id", "no", "nr")  # these are the codes of languages too
+
+
+@dataclass(frozen=True)
+class RecordFile:
+    path: Path
+    pair: Pair
+    read: Reader
+    layout: Layout = field(compare=False)
+
+    @property
+    def files(self) -> tuple[Path]:
+        return (self.path,)
+
+    def reversed(self) -> "RecordFile":
+        return replace(self, pair=self.pair.reversed())
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        lacking = first_lacking = 0
+        for record in self.read(self.path, self.layout):
+            if found := _positions(self.path, record, self.pair):
+                source, target = self._text(record, found[0]), self._text(record, found[1])
+                if source or target:
+                    yield source, target
+            else:
+                lacking, first_lacking = lacking + 1, first_lacking or record[0]
+        if lacking:
+            self.layout.warn(
+                f"Records of {self.path} that lack {' or '.join(sorted(self.pair))} are left out: "
+                f"{lacking:,}, the first in line {first_lacking:,}."
+            )
+
+    def _text(self, record: Record, position: int) -> str:
+        """One value, as one line."""
+        line, labels, values = record
+        if position >= len(values):
+            problem = f"ends before its {labels[position]} cell. Is a separator missing?"
+        elif (value := values[position]) is None:
+            return ""
+        elif not isinstance(value, str):
+            problem = f"has a {type(value).__name__} for {labels[position]}, where text is needed."
+        elif len(value) > LONGEST_LINE:
+            problem = f"has text that is longer than the limit of {LONGEST_LINE:,} characters."
+        elif value.isprintable():
+            return value
+        elif bad := _NOT_TEXT.search(value):
+            problem = f"has U+{ord(bad[0]):04X} in its {labels[position]}, which is not text."
+        else:
+            return " ".join(filter(None, re.split(r"[\r\n]", value)))
+        raise error_at(self.path, line, problem)
+
+
+def directions_in(path: Path, read: Reader, layout: Layout) -> tuple[set[Pair], list[str]]:
+    """The wanted directions that the file has, and the labels that were met in the search."""
+    served: set[Pair] = set()
+    seen: dict[Labels, None] = {}
+    for record in read(path, layout):
+        if record[1] not in seen:
+            seen[record[1]] = None
+            for pair in layout.pairs:
+                found = _positions(path, record, pair)
+                if found and not any(_is_row_number(record, position) for position in found):
+                    served.add(pair)
+            if len(served) == len(layout.pairs):
+                break
+    return served, list(dict.fromkeys(label for labels in seen for label in labels if label))
+
+
+def _is_row_number(record: Record, position: int) -> bool:
+    _, labels, values = record
+    if labels[position].lower() not in _ROW_NUMBERS or position >= len(values):
+        return False
+    return re.fullmatch(r"[\w.:-]*\d[\w-]*", str(values[position])[:100]) is not None
+
+
+_find_pair = functools.lru_cache(1024)(find_pair)
+
+
+def _positions(path: Path, record: Record, pair: Pair) -> tuple[int, int] | None:
+    try:
+        return _find_pair(record[1], pair)
+    except AmbiguousLabels as error:
+        raise error_at(path, record[0], str(error)) from None

@@ -1,0 +1,132 @@
+"""TSV and CSV: finds the delimiter, the header and the languages of the columns."""
+
+import contextlib
+import itertools
+import re
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from fsdp_mt.corpus.compression import without_compression
+from fsdp_mt.corpus.languages import is_language
+from fsdp_mt.corpus.readers.cells import Row, split_rows
+from fsdp_mt.corpus.readers.layout import Layout, roles_in
+from fsdp_mt.corpus.readers.records import Labels, Record
+from fsdp_mt.corpus.text import error_at, read_lines
+from fsdp_mt.errors import DataError
+
+_SAMPLE_ROWS = 200
+_HEADER_WITHIN = 20  # rows
+_DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_NUMBER_OR_URL = re.compile(r"[-+\d.,:/ e]*\d%?|https?://\S+|")
+
+
+def read_table(path: Path, layout: Layout) -> Iterator[Record]:
+    lines = read_lines(path)
+    start = list(itertools.islice(lines, _SAMPLE_ROWS))
+    if start and re.fullmatch(r"sep=.", start[0]):  # Excel's hint
+        delimiter, start[0] = start[0][-1], ""
+    else:
+        delimiter = _delimiter(start, path, layout)
+    rows = split_rows(itertools.chain(start, lines), delimiter, layout.quotes, path)
+    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+    if not sample:
+        return
+
+    header = None
+    if (position := _find_header(sample, path, layout)) is not None:
+        line, header = sample[position]
+        if any(sum(map(bool, cells)) > 1 for _, cells in sample[:position]):
+            layout.warn(f"The header of {path} is in line {line}. The rows above it are left out.")
+        sample = sample[position + 1 :]
+    usual_width = statistics.mode(len(cells) for _, cells in sample) if sample else 0
+    labels = (
+        layout.relabel(header, path) if header else _unheaded(sample, usual_width, path, layout)
+    )
+
+    width = len(labels)
+    for line, cells in itertools.chain(sample, rows):
+        # Extra cells that are empty can still be the last columns, pushed out by a stray delimiter.
+        if len(cells) > width and (any(cells[width:]) or (width > 2 and len(cells) != usual_width)):
+            raise error_at(
+                path,
+                line,
+                f"has {len(cells)} cells, but the table has {width} columns. Put quotes around "
+                f"text that contains {_DELIMITERS.get(delimiter, delimiter)}.",
+            )
+        if cells != header:  # files that were joined with cat repeat it
+            yield line, labels, cells
+
+
+def _delimiter(lines: list[str], path: Path, layout: Layout) -> str:
+    """The one that reveals a header. Without one, only a CSV file has a choice."""
+    samples: dict[str, list[Row]] = {delimiter: [] for delimiter in _DELIMITERS}
+    for delimiter, rows in samples.items():
+        with contextlib.suppress(DataError):  # a wrong delimiter, or a sample that ends in a cell
+            rows.extend(split_rows(lines, delimiter, layout.quotes, path))
+        if _find_header(rows, path, layout) is not None:
+            return delimiter
+    if without_compression(path).suffix.lower() != ".csv":
+        return "\t"
+
+    def even_rows(delimiter: str) -> int:
+        widths = [len(cells) for _, cells in samples[delimiter] if len(cells) > 1]
+        return widths.count(statistics.mode(widths)) if widths else 0
+
+    best, second = sorted(_DELIMITERS, key=even_rows, reverse=True)[:2]
+    if best != "\t" and even_rows(best) == even_rows(second) > 0:
+        raise error_at(
+            path,
+            samples[best][0][0],
+            f"and those after it split as well at {_DELIMITERS[best]} as at {_DELIMITERS[second]}. "
+            f"Add a header, like {second.join(layout.pairs[0])}.",
+        )
+    return best if even_rows(best) else ","
+
+
+def _find_header(rows: list[Row], path: Path, layout: Layout) -> int | None:
+    """The first row that names two wanted languages or, above all data, any two languages."""
+    below_data = False
+    for position, (_, cells) in enumerate(rows[:_HEADER_WITHIN]):
+        labels = layout.relabel(cells, path)
+        if sum(map(layout.wants, labels)) > 1 or roles_in(cells):
+            return position
+        if not below_data and len({label for label in labels if is_language(label)}) > 1:
+            return position
+        below_data = below_data or sum(map(bool, cells)) > 1
+    return None
+
+
+def _unheaded(rows: list[Row], width: int, path: Path, layout: Layout) -> Labels:
+    """The language of each column in a table without a header, or "" for other columns."""
+    line = rows[0][0]
+    if layout.columns:
+        for column in layout.columns.values():
+            if not column.isdecimal() or int(column) > width:
+                raise error_at(path, line, f"has no column {column}, which --columns names.")
+        languages = {int(column) - 1: language for language, column in layout.columns.items()}
+        return tuple(languages.get(column, "") for column in range(width))
+
+    columns = zip(*(cells for _, cells in rows if len(cells) == width), strict=True)
+    texts = [
+        number
+        for number, cells in enumerate(columns)
+        if width == 2 or not all(_NUMBER_OR_URL.fullmatch(cell[:200]) for cell in cells)
+    ]
+    if len(texts) < 2:
+        raise error_at(
+            path,
+            line,
+            "doesn't start a table with two columns of text. If the file holds one language, name "
+            "it with its translation: {}=FILE,{}=FILE.".format(*layout.pairs[0]),
+        )
+    order = len(texts) == 2 and layout.order(path, f"columns {texts[0] + 1} and {texts[1] + 1}")
+    if not order:
+        raise error_at(
+            path,
+            line,
+            f"is no header that names the languages of its {len(texts)} columns of text. Add one, "
+            "or give their numbers or names, like --columns {}=1,{}=2.".format(*layout.pairs[0]),
+        )
+    languages = dict(zip(texts, order, strict=True))
+    return tuple(languages.get(column, "") for column in range(width))
