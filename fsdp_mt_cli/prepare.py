@@ -83,7 +83,7 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         "--sample-size",
         metavar="N",
         type=positive,
-        help="the most sentences to learn from (default: 400,000, or 20 a piece if that is more)",
+        help="the most sentences to learn from (default: 250,000, or 10 a piece if that is more)",
     )
 
 

@@ -45,4 +45,4 @@ class Vocabulary:
     @property
     def sentences(self) -> int:
         """The most to train on. The trainer's memory grows with them."""
-        return self.sample_size or max(400_000, 20 * self.size)
+        return self.sample_size or max(250_000, 10 * self.size)

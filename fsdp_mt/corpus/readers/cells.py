@@ -6,33 +6,38 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fsdp_mt.corpus.readers.layout import Layout
 from fsdp_mt.corpus.text import LONGEST_LINE, error_at
 
 Row = tuple[int, list[str]]  # its first line, and its cells
 
 _SAMPLE_LINES = 1000
-_ENOUGH_COMMAS = 5
+_ENOUGH_CELLS = 6  # that a habit of quoting is no accident
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _QUOTED_CELL = re.compile(rf"(?<![^\t\n]){_QUOTED.pattern}(?![^\t\n])")
 
 
-def split_rows(
-    lines: Iterable[str], delimiter: str, quotes: str | None, path: Path
-) -> Iterator[Row]:
-    """The rows that aren't blank. Unless `quotes` says how to take them, only TSV is in doubt."""
-    for number, cells in _split(iter(lines), delimiter, quotes, path):
+def split_rows(lines: Iterable[str], delimiter: str, path: Path, layout: Layout) -> Iterator[Row]:
+    """The rows that aren't blank, without the spaces around their cells."""
+    for number, cells in _split(iter(lines), delimiter, path, layout):
         cells = [cell.strip(" \t") for cell in cells]
         if any(cells):
             yield number, cells
 
 
-def _split(lines: Iterator[str], delimiter: str, quotes: str | None, path: Path) -> Iterator[Row]:
+def _split(lines: Iterator[str], delimiter: str, path: Path, layout: Layout) -> Iterator[Row]:
     width = 0
     for number, line in enumerate(lines, 1):
-        if '"' in line and quotes != "literal":
+        if '"' in line and layout.quotes != "literal":
             sample = [line, *itertools.islice(lines, _SAMPLE_LINES)]
             rest = itertools.chain(sample, lines)
-            if quotes or delimiter != "\t" or _is_quoted_tsv(sample, width):
+            is_quoted = layout.quotes or delimiter != "\t" or _is_quoted_tsv(sample, width)
+            if is_quoted is None and "\t" in line:
+                layout.warn(
+                    f"The quotes in line {number:,} of {path} are read as text. If they only "
+                    "enclose cells, give --quotes csv."
+                )
+            if is_quoted:
                 yield from _split_quoted(rest, delimiter, number, path)
             else:
                 yield from enumerate((line.split(delimiter) for line in rest), number)
@@ -60,8 +65,8 @@ def _split_quoted(lines: Iterator[str], delimiter: str, first: int, path: Path) 
         ) from None
 
 
-def _is_quoted_tsv(lines: list[str], width_before: int) -> bool:
-    """Whether a spreadsheet or a CSV library wrote the lines. In plain TSV, quotes are text."""
+def _is_quoted_tsv(lines: list[str], width_before: int) -> bool | None:
+    """Whether a spreadsheet or a CSV library wrote the lines, or None if they don't show it."""
     rows = [line.split("\t") for line in lines if line.strip()]
     cells = [cell.strip(" ") for row in rows for cell in row]
     quoted = [cell for cell in cells if '"' in cell]
@@ -73,11 +78,11 @@ def _is_quoted_tsv(lines: list[str], width_before: int) -> bool:
             rest = re.sub(r'(?<![^\t\n])"(?:[^"]|"")*\Z', "", rest)
         return is_ragged and '"' not in rest
     bare = [cell for cell in cells if '"' not in cell]
-    doubles_quotes = any('""' in cell[1:-1] for cell in quoted)
-    quotes_all_text = not width_before and not any(re.search(r"[^\W\d]", cell) for cell in bare)
-    quotes_commas = (  # as Excel does
-        len(quoted) >= _ENOUGH_COMMAS
-        and all("," in cell for cell in quoted)
-        and not any("," in cell for cell in bare)
-    )
-    return doubles_quotes or quotes_all_text or quotes_commas
+    if any('""' in cell[1:-1] for cell in quoted):
+        return True
+    is_habit = len(quoted) >= _ENOUGH_CELLS
+    if (is_habit or not width_before) and not any(re.search(r"[^\W\d]", cell) for cell in bare):
+        return True  # all text is quoted
+    if is_habit and all("," in cell for cell in quoted) and not any("," in cell for cell in bare):
+        return True  # Excel quotes commas even here
+    return None

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _ROLES = [("source", "target"), ("src", "tgt"), ("src", "trg")]
 _CODE = r"[A-Za-z]{2,3}(?:_[A-Z][A-Za-z]{1,3})?"
+_CODE_AT_END = re.compile(r"[a-z]{4,}(?:[_.]| ?\()([a-z]{2,3}(?:[-_]\w+)?)\)?")  # like text_en
 _PAIR_IN_NAME = re.compile(rf"(?<![A-Za-z])(?=({_CODE})([-_2])({_CODE})(?![A-Za-z]))")
 
 
@@ -30,7 +31,7 @@ class Layout:
         return any(fits(label, language) for pair in self.pairs for language in pair)
 
     def relabel(self, labels: Sequence[str], path: Path) -> tuple[str, ...]:
-        """The labels, with languages for those that --columns names, or for source and target."""
+        """The labels, with languages for those of --columns, source and target, or text_en."""
         names = [label.strip().lower() for label in labels]
         languages = {
             column.lower(): language
@@ -42,6 +43,9 @@ class Layout:
             languages = {names[n - 1]: code for n, code in numbered if n <= len(names)}
             if not languages and (order := self.order(path, " and ".join(roles))):
                 languages = dict(zip(roles, order, strict=True))
+        if not languages and sum(map(self.wants, labels)) < 2:
+            matches = filter(None, map(_CODE_AT_END.fullmatch, names))
+            languages = {match[0]: match[1] for match in matches if self.wants(match[1])}
         return tuple(map(languages.get, names, map(str.strip, labels)))
 
     def order(self, path: Path, columns: str) -> Pair | None:

@@ -28,7 +28,7 @@ def read_table(path: Path, layout: Layout) -> Iterator[Record]:
         delimiter, start[0] = start[0][-1], ""
     else:
         delimiter = _delimiter(start, path, layout)
-    rows = split_rows(itertools.chain(start, lines), delimiter, layout.quotes, path)
+    rows = split_rows(itertools.chain(start, lines), delimiter, path, layout)
     sample = list(itertools.islice(rows, _SAMPLE_ROWS))
     if not sample:
         return
@@ -36,9 +36,12 @@ def read_table(path: Path, layout: Layout) -> Iterator[Record]:
     header = None
     if (position := _find_header(sample, path, layout)) is not None:
         line, header = sample[position]
-        if any(sum(map(bool, cells)) > 1 for _, cells in sample[:position]):
+        if any(map(_has_two_cells, sample[:position])):
             layout.warn(f"The header of {path} is in line {line}. The rows above it are left out.")
         sample = sample[position + 1 :]
+    elif any(map(_has_two_cells, sample)) and not any(sample[0][1][1:]):
+        sample = list(itertools.dropwhile(lambda row: not any(row[1][1:]), sample))
+        layout.warn(f"What is above line {sample[0][0]} of {path} is left out, as a title.")
     usual_width = statistics.mode(len(cells) for _, cells in sample) if sample else 0
     labels = (
         layout.relabel(header, path) if header else _unheaded(sample, usual_width, path, layout)
@@ -63,7 +66,7 @@ def _delimiter(lines: list[str], path: Path, layout: Layout) -> str:
     samples: dict[str, list[Row]] = {delimiter: [] for delimiter in _DELIMITERS}
     for delimiter, rows in samples.items():
         with contextlib.suppress(DataError):  # a wrong delimiter, or a sample that ends in a cell
-            rows.extend(split_rows(lines, delimiter, layout.quotes, path))
+            rows.extend(split_rows(lines, delimiter, path, layout))
         if _find_header(rows, path, layout) is not None:
             return delimiter
     if without_compression(path).suffix.lower() != ".csv":
@@ -84,22 +87,30 @@ def _delimiter(lines: list[str], path: Path, layout: Layout) -> str:
     return best if even_rows(best) else ","
 
 
+def _has_two_cells(row: Row) -> bool:
+    return sum(map(bool, row[1])) > 1
+
+
 def _find_header(rows: list[Row], path: Path, layout: Layout) -> int | None:
     """The first row that names two wanted languages or, above all data, any two languages."""
-    below_data = False
     for position, (_, cells) in enumerate(rows[:_HEADER_WITHIN]):
         labels = layout.relabel(cells, path)
-        if sum(map(layout.wants, labels)) > 1 or roles_in(cells):
+        wanted = [column for column, label in enumerate(labels) if layout.wants(label)]
+        if len(wanted) > 1:
+            below = next((other for _, other in rows[position:] if other != cells), [])
+            is_data = all(cells[c : c + 1] == below[c : c + 1] for c in wanted)  # en,de,Hi,Hallo
+            return None if is_data else position
+        is_first = not any(map(_has_two_cells, rows[:position]))
+        # Short words, like "to" and "zu", are codes too. --columns overrules them.
+        has_codes = len(set(filter(is_language, labels))) > 1 and (wanted or not layout.columns)
+        if roles_in(cells) or (is_first and has_codes):
             return position
-        if not below_data and len({label for label in labels if is_language(label)}) > 1:
-            return position
-        below_data = below_data or sum(map(bool, cells)) > 1
     return None
 
 
 def _unheaded(rows: list[Row], width: int, path: Path, layout: Layout) -> Labels:
     """The language of each column in a table without a header, or "" for other columns."""
-    line = rows[0][0]
+    (line, first), (source, target) = rows[0], layout.pairs[0]
     if layout.columns:
         for column in layout.columns.values():
             if not column.isdecimal() or int(column) > width:
@@ -117,8 +128,15 @@ def _unheaded(rows: list[Row], width: int, path: Path, layout: Layout) -> Labels
         raise error_at(
             path,
             line,
-            "doesn't start a table with two columns of text. If the file holds one language, name "
-            "it with its translation: {}=FILE,{}=FILE.".format(*layout.pairs[0]),
+            "doesn't start a table with two columns of text. Without a header, only a .csv file is "
+            f"split at anything but tabs. Give parallel text as {source}=FILE,{target}=FILE.",
+        )
+    if sum(map(layout.wants, first)) == 1:
+        raise error_at(
+            path,
+            line,
+            f"looks like a header, but names only one language: {', '.join(first)[:200]}. Give "
+            f"the columns' names as --columns {source}=NAME,{target}=NAME.",
         )
     order = len(texts) == 2 and layout.order(path, f"columns {texts[0] + 1} and {texts[1] + 1}")
     if not order:
@@ -126,7 +144,7 @@ def _unheaded(rows: list[Row], width: int, path: Path, layout: Layout) -> Labels
             path,
             line,
             f"is no header that names the languages of its {len(texts)} columns of text. Add one, "
-            "or give their numbers or names, like --columns {}=1,{}=2.".format(*layout.pairs[0]),
+            f"or give their numbers or names, like --columns {source}=1,{target}=2.",
         )
     languages = dict(zip(texts, order, strict=True))
     return tuple(languages.get(column, "") for column in range(width))

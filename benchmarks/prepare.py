@@ -1,0 +1,163 @@
+"""Measures how `fsdp-mt prepare` grows with the corpus, and times it against fairseq's way.
+
+    python benchmarks/prepare.py [--corpus PATH --pair en-de] [--scale 0.1]
+
+Each run is a command of its own, start-up included, on all the cores that this one may use. Memory
+is the peak of the summed resident sets of its processes, read from Linux's /proc.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fsdp_mt.corpus.pairs import Pair, parse_pairs
+from fsdp_mt.corpus.readers.layout import Layout
+from fsdp_mt.corpus.sources import find_corpora
+
+SMALL, COMPARED, LARGE, VALID = 200_000, 500_000, 2_000_000, 1000
+CORES = len(os.sched_getaffinity(0))
+
+# sentencepiece at its best: batches on all cores, and no start-up but its own.
+SPM_ENCODE = """
+import itertools, sys, sentencepiece
+model, threads, *files = sys.argv[1:]
+processor = sentencepiece.SentencePieceProcessor(model)
+for source, target in zip(files[::2], files[1::2]):
+    with open(source, encoding="utf-8") as lines, open(target, "w", encoding="utf-8") as out:
+        while batch := [line.rstrip("\\n") for line in itertools.islice(lines, 20_000)]:
+            rows = processor.encode(batch, out_type=str, num_threads=int(threads))
+            out.writelines(" ".join(row) + "\\n" for row in rows)
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def made_up_pairs() -> Iterator[tuple[str, str]]:
+    """Sentences of 4 to 24 words, drawn by Zipf's law from 50,000 words for each language."""
+    rng, words = np.random.default_rng(0), 50_000
+    lexicons = []
+    for consonants, vowels in (("bcdfghlmnprstw", "aeiouy"), ("bdfghklmnrstzß", "aeiouäöü")):
+        syllables = [c + v + end for c in consonants for v in vowels for end in ("", "n", "r")]
+        lengths = (1 + int(np.log10(rank + 1) / 1.7) for rank in range(words))
+        lexicons.append(np.array(["".join(rng.choice(syllables, n)) for n in lengths], object))
+    while True:
+        ends = rng.integers(4, 25, 10_000).cumsum().tolist()
+        ranks = (words ** rng.random(ends[-1])).astype(int)
+        source, target = (lexicon[ranks].tolist() for lexicon in lexicons)
+        for start, end in itertools.pairwise([0, *ends]):
+            yield " ".join(source[start:end]) + ".", " ".join(target[start:end]) + "."
+
+
+def write(prefix: Path, pair: Pair, pairs: Iterator[tuple[str, str]], count: int) -> None:
+    with (
+        open(f"{prefix}.{pair.source}", "w", encoding="utf-8") as sources,
+        open(f"{prefix}.{pair.target}", "w", encoding="utf-8") as targets,
+    ):
+        for number in range(count):
+            source, target = next(pairs, None) or sys.exit(f"The corpus ends at pair {number:,}.")
+            sources.write(f"{source}\n")
+            targets.write(f"{target}\n")
+
+
+def resident_bytes(pid: int) -> int:
+    """Of a process and all its descendants."""
+    total = 0
+    with contextlib.suppress(OSError):  # it has just ended
+        total += int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            total += sum(resident_bytes(int(child)) for child in children.read_text().split())
+    return total
+
+
+def measure(name: str, *commands: list[object]) -> Cost:
+    start, peak = time.perf_counter(), 0
+    for command in commands:
+        with (
+            tempfile.TemporaryFile("w+") as log,
+            subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log) as job,
+        ):
+            while job.poll() is None:
+                peak = max(peak, resident_bytes(job.pid))
+                time.sleep(0.03)
+            if job.returncode:
+                log.seek(0)
+                sys.exit(f"{name} failed:\n{log.read()}")
+    cost = Cost(time.perf_counter() - start, peak / 1e6)
+    print(f"{name:<58}{cost.seconds:7.1f} s{cost.megabytes:7,.0f} MB", flush=True)
+    return cost
+
+
+def ours(folder: Path, pair: Pair, size: int, model: Path | None) -> Cost:
+    out = folder / f"{'given' if model else 'trained'}-{size}"
+    command: list[object] = ["-m", "fsdp_mt_cli", "prepare", "--pairs", pair, "--out", out]
+    command += ["--train", folder / str(size), "--valid", folder / "valid"]
+    name = f"prepare, {size:,} pairs, {'given a' if model else 'training the'} subword model"
+    cost = measure(name, [*command, *(["--spm", model] if model else [])])
+    kept = json.loads((out / "report.json").read_text())["splits"]["train"][str(pair)]["kept"]
+    if kept < 0.99 * size:
+        print(f"    The filters left only {kept:,} pairs to binarize.")
+    return cost
+
+
+def stock(folder: Path, pair: Pair, size: int, model: Path) -> Cost:
+    encode: list[object] = ["-c", SPM_ENCODE, model, CORES]
+    for name, language in itertools.product((size, "valid"), pair):
+        encode += [folder / f"{name}.{language}", folder / f"{name}.pieces.{language}"]
+    binarize: list[object] = ["-m", "fairseq_cli.preprocess", "--workers", CORES]
+    binarize += ["-s", pair.source, "-t", pair.target, "--destdir", folder / "stock"]
+    binarize += ["--trainpref", folder / f"{size}.pieces", "--validpref", folder / "valid.pieces"]
+    binarize += ["--srcdict", model.with_name(f"dict.{pair.source}.txt"), "--joined-dictionary"]
+    return measure(f"sentencepiece and fairseq-preprocess, {size:,} pairs", encode, binarize)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--corpus", metavar="PATH", help="with 2,001,000 pairs (default: made up)")
+    parser.add_argument("--pair", default="en-de")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the corpus sizes")
+    args = parser.parse_args()
+    (pair,) = parse_pairs(args.pair)
+    small, compared, large = (round(size * args.scale) for size in (SMALL, COMPARED, LARGE))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for size in (small, compared, large):
+            corpora = find_corpora([args.corpus], Layout([pair]))[pair] if args.corpus else []
+            pairs = iter(corpora[0]) if corpora else made_up_pairs()
+            write(folder / "valid", pair, pairs, VALID)
+            write(folder / str(size), pair, pairs, size)
+
+        print(f"{CORES} cores")
+        model = folder / f"trained-{small}" / "spm.model"
+        growth = {
+            name: [ours(folder, pair, size, given) for size in (small, large)]
+            for name, given in (("training the subword model", None), ("given one", model))
+        }
+        own, peer = ours(folder, pair, compared, model), stock(folder, pair, compared, model)
+
+    print()
+    for name, (before, after) in growth.items():
+        print(
+            f"From {small:,} to {large:,} pairs, {name}: {after.seconds / before.seconds:.1f} "
+            f"times the time, {after.megabytes - before.megabytes:+,.0f} MB"
+        )
+    speed = peer.seconds / own.seconds
+    print(f"Against sentencepiece and fairseq-preprocess: {speed:.1f} times as fast")
+
+
+if __name__ == "__main__":
+    main()
