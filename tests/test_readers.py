@@ -156,6 +156,7 @@ def test_d1_a_lone_carriage_return_keeps_pairs_aligned(preview):
     ("name", "content", "options"),
     [
         ("c.tsv", ROWS, []),
+        ("c.en-de", ROWS, []),
         ("c.tsv", f"A title\n\n{ROWS}", []),
         ("c.de-en.tsv", "Hallo Welt\tHello, world\nTschüss\tBye\n", []),
         ("c.tsv", "1\tHello, world\tHallo Welt\t0.9\n2\tBye\tTschüss\t1e-3\n", []),
@@ -228,6 +229,11 @@ def test_files_named_by_language_and_every_direction(preview):
     shown = preview(files, "--pairs=en-de,zh-en", "--limit=1", path=path)
     assert shown == [("one", "eins"), ("一", "one")]
     assert preview({}, path=path) == [("one", "eins"), ("two", "zwei")]
+
+
+def test_a_pair_in_a_files_name_is_not_a_language_and_a_region(preview):
+    with pytest.raises(SystemExit, match="no en-de corpus at c"):
+        preview({"c.en-de": ROWS, "c.de-en": ROWS}, path="c")
 
 
 def test_a_region_chooses_among_columns(preview):

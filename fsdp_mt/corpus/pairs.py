@@ -16,6 +16,10 @@ class Pair(NamedTuple):
     def reversed(self) -> "Pair":
         return Pair(self.target, self.source)
 
+    def is_named(self, label: str) -> bool:
+        """Whether a label like en-de is this pair or its reverse, and so no language and region."""
+        return label in (str(self), str(self.reversed()))
+
 
 def parse_pairs(text: str) -> list[Pair]:
     """The distinct directions in a list like "en-de,en-fr"."""

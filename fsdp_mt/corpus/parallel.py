@@ -67,6 +67,7 @@ def at_prefix(prefix: Path, pair: Pair) -> ParallelText | None:
         names = sorted(glob.glob(f"{glob.escape(stem)}.*"), reverse=True)
         paths = (Path(name) for name in names if Path(name).is_file())
         files = {str(without_compression(path))[len(stem) + 1 :]: path for path in paths}
+        files = {label: path for label, path in files.items() if not pair.is_named(label)}
         if corpus := among_files(files, pair, f"The prefix {stem}"):
             return corpus
     return None

@@ -82,7 +82,9 @@ def _record_file(path: Path, read: Reader, layout: Layout) -> _Source:
 def _prefix(path: Path, layout: Layout) -> Path:
     """Naming a corpus's file, like train.en.gz, is as good as naming its prefix."""
     bare = without_compression(path)
-    return bare.with_suffix("") if path.is_file() and layout.wants(bare.suffix[1:]) else path
+    label = bare.suffix[1:]
+    is_language = layout.wants(label) and not any(pair.is_named(label) for pair in layout.pairs)
+    return bare.with_suffix("") if is_language and path.is_file() else path
 
 
 def _reader_by_content(path: Path) -> Reader:
