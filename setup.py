@@ -36,7 +36,6 @@ setup(
         "lxml>=5",
         "numpy",
         "sacrebleu>=2.4",
-        "safetensors",
         "sentencepiece>=0.2",
         "tensorboardX",
         "torch>=2.11",
