@@ -54,7 +54,7 @@ def _with_names(state: _State, trained: list[str]) -> _State:
         names = dict(zip(groups[0]["params"], order, strict=True))
         named = {names[number]: values for number, values in saved["state"].items()}
     elif len(groups) == 1 and len(groups[0]["params"]) == 1 and saved["state"]:
-        named = _unflatten(*saved["state"].values(), shapes=shapes)
+        named = _unflatten(next(iter(saved["state"].values())), shapes)
     if named is None or not all(_fits(values, shapes[name]) for name, values in named.items()):
         raise CheckpointError("Its optimizer's state has no names, and is for other parameters.")
     if "fsdp_metadata" in state and _has_one_moment_twice(named):

@@ -24,7 +24,7 @@ def parse_args_and_arch(
         group = parser.add_argument_group("fsdp-mt")
         for dest, field in _FIELDS.items():
             if "--max-update" in known or field.name == "trust_checkpoint":
-                settings = dict(field.metadata, dest=dest, default=field.default)
+                settings: dict[str, Any] = dict(field.metadata, dest=dest, default=field.default)
                 group.add_argument(settings.pop("flag"), **settings)
 
     words = set(sys.argv[1:] if input_args is None else input_args)

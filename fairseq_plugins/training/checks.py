@@ -87,12 +87,6 @@ def _savers(cfg: Any) -> Iterator[str]:
         return
     if feature := stock_only_feature(cfg):
         yield f"{feature} can't be combined with --ddp-backend fully_sharded. Drop one of them."
-    ranks = int(os.environ.get("WORLD_SIZE", distributed.distributed_world_size))
-    if _get(cfg.task, "eval_bleu") and ranks > 1:
-        yield (
-            "--eval-bleu would hang sharded ranks, as they decode for different numbers of steps. "
-            "Drop it, and score the checkpoints."
-        )
 
 
 def _fsdp_options(cfg: Any) -> Iterator[str]:

@@ -107,14 +107,15 @@ def _save(
     }
     index, shard = shards.split(state, save, group.rank(), group.size())
     is_gathered = trainer.is_fsdp and shard is None
-    parts = _on_host((index if is_first else None, shard), bool(_background) and not is_gathered)
+    is_in_use = _background is not None and not is_gathered
+    own_index, shard = _on_host((index if is_first else None, shard), is_in_use)
     draft = folder.path / f".saving{folder.suffix}.{save}"
 
     def write(group: Any) -> None:
         if is_first:
             for abandoned in set(folder.path.glob(f".saving{folder.suffix}.*")) - {draft}:
                 shutil.rmtree(abandoned, ignore_errors=True)
-        write_checkpoint(*parts, paths=paths, draft=draft, group=group)
+        write_checkpoint(own_index, shard, paths, draft, group)
         for path in folder.outdated() if is_first else ():
             remove_checkpoint(path)
         logger.info(

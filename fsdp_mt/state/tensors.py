@@ -68,7 +68,7 @@ class StoredTensor(torch.Tensor):
     def __new__(
         cls, extents: Sequence[Extent], shape: Sequence[int], dtype: torch.dtype
     ) -> "StoredTensor":
-        tensor = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor._extents = extents
         return tensor
 
