@@ -31,3 +31,20 @@ def learnt(weights):
     """The tensors of a state dict that are parameters in the stock model and in ours."""
     unused = ("_weight", "_bias", "version", "_float_tensor")
     return {name: tensor for name, tensor in weights.items() if not name.endswith(unused)}
+
+
+def stored(path):
+    """The tensors that training changes, from a checkpoint of either kind or its save directory."""
+    from fairseq_plugins.checkpoint_files import read_checkpoint
+    from fsdp_mt.state.tensors import read_all
+
+    state = read_all(read_checkpoint(path / "checkpoint_last.pt" if path.is_dir() else path))
+    return {
+        "weights": learnt(state["model"]),
+        "average": learnt(state["extra_state"].get("ema", {})),
+        "optimizer": state["last_optimizer_state"]["state"],
+    }
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(stored(actual), stored(expected), rtol=0, atol=0)

@@ -8,7 +8,9 @@ import argparse
 import contextlib
 import copy
 import functools
+import io
 import json
+import logging
 import os
 import shlex
 import sys
@@ -31,6 +33,7 @@ OURS = (
     "--criterion fused_label_smoothed_cross_entropy"
 )
 SAVERS = "--ddp-backend fully_sharded --checkpoint-activations --cpu-offload"
+SHARDED = "--use-sharded-state"
 PLUGIN = f"--user-dir {USER_DIR}"
 
 
@@ -127,6 +130,18 @@ def train(command):
     return updates
 
 
+def train_and_listen(command):
+    """The updates, and the warnings that the plugin has logged."""
+    warnings = io.StringIO()
+    handler, logger = logging.StreamHandler(warnings), logging.getLogger("fairseq_plugins")
+    handler.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        return train(command), warnings.getvalue()
+    finally:
+        logger.removeHandler(handler)
+
+
 def load_weights(path):
     from fairseq.checkpoint_utils import load_model_ensemble
 
@@ -138,6 +153,17 @@ def without_plugin(function, *args):
     result = function(*args)
     assert "fairseq_plugins" not in sys.modules, "the reference must be stock fairseq"
     return result
+
+
+def train_with_stock_fsdp(command, as_on_a_gpu):
+    import torch
+
+    from benchmarks import stock_on_cpu
+
+    stock_on_cpu.apply()
+    to_host = torch.Tensor.clone if as_on_a_gpu else torch.Tensor.cpu
+    with mock.patch.object(torch.Tensor, "cpu", to_host):
+        return without_plugin(train, command)
 
 
 def refusal(function, *args):

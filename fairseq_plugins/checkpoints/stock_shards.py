@@ -27,7 +27,7 @@ def flat_parameters(state: _State) -> Iterator[tuple[str, Shapes]]:
         prefix = f"{unit['fsdp_path']}." if unit["fsdp_path"] else ""
         for key, held in unit["params"].items():
             names = [prefix + name for name in held["names"]]
-            yield prefix + key, dict(zip(names, held["shapes"], strict=True))
+            yield prefix + key, dict(zip(names, map(torch.Size, held["shapes"]), strict=True))
 
 
 def join_stock_shards(path: Path, read: Callable[[Path], _State]) -> _State:

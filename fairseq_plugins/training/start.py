@@ -2,6 +2,7 @@
 
 import ast
 import logging
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,7 +45,7 @@ def start_or_resume(cfg: Any, trainer: "Trainer", **options: Any) -> tuple[Any, 
         logger.info("No existing checkpoint found %s", folder.last)
         return None, _first_epoch(trainer, options)
 
-    option, path = source or (None, None)
+    start, (option, path) = time.monotonic(), source or (None, None)
     path, state = (path, resume.read_together(path, group)) if path else _newest(folder, own, group)
     if option == "finetune_from_model":
         logger.info("Finetuning the weights of %s. Everything else starts afresh.", path)
@@ -55,6 +56,7 @@ def start_or_resume(cfg: Any, trainer: "Trainer", **options: Any) -> tuple[Any, 
         *(trainer, state, path, cfg.reset_optimizer, cfg.reset_lr_scheduler),
         *(ast.literal_eval(cfg.optimizer_overrides), cfg.reset_meters),
     )
+    logger.info("Checking and loading took %.2f seconds", time.monotonic() - start)
     if not (cfg.reset_optimizer or cfg.reset_meters):
         loop_state.set_loop_state(extra)
     if cfg.reset_dataloader:

@@ -59,9 +59,7 @@ def verify(path: Path, rank: int = 0, ranks: int = 1) -> None:
                     if record.CRC and (not is_tensor or number % ranks == rank):
                         _verify_record(archive, record, path)
         except (zipfile.BadZipFile, EOFError, OSError, ValueError, RuntimeError) as error:
-            raise DamagedCheckpointError(
-                f"{path} can't be read as a checkpoint: it is cut short or overwritten."
-            ) from error
+            raise _unreadable(path) from error
 
 
 def _verify_record(archive: zipfile.ZipFile, record: zipfile.ZipInfo, path: Path) -> None:
@@ -89,9 +87,7 @@ def load(path: Path, allowed: Sequence[Any] = (), trust: bool = False) -> Any:
         except Exception as error:  # bad bytes can make an unpickler raise anything
             needed = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
             if not (needed and isinstance(error, pickle.UnpicklingError)):
-                raise DamagedCheckpointError(
-                    f"{path} can't be read as a checkpoint: it is damaged, or something else."
-                ) from error
+                raise _unreadable(path) from error
             if not trust:
                 raise CheckpointError(
                     f"{path} holds a pickled {needed[1] or needed[2]}, and loading that could run "
@@ -122,6 +118,12 @@ def _leave_on_disk(state: Any, path: Path, identity: tuple[int, ...]) -> Any:
         return known.setdefault((start, meta.shape, meta.dtype), stored)
 
     return map_tensors(state, locate)
+
+
+def _unreadable(path: Path) -> DamagedCheckpointError:
+    return DamagedCheckpointError(
+        f"{path} can't be read as a checkpoint: it is cut short, overwritten or something else."
+    )
 
 
 def _open(path: Path) -> IO[bytes]:
