@@ -183,6 +183,7 @@ def build_trainer(mix, *more_flags):
         "--no-reshard-after-forward": not mix.reshard,
         "--not-fsdp-flatten-parameters": not mix.flatten,
         "--cpu-offload": mix.offload_weights,
+        "--use-old-adam": not mix.our_adam,
         "--checkpoint-activations": recompute_inside,
         "--offload-activations": recompute_inside and mix.offload_activations,
         f"--recompute-policy {mix.policy}": mix.policy,

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from fairseq import optim
+from fairseq.optim.adam import FairseqAdam
 
 from fsdp_mt.errors import OptionError
+from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
 from fsdp_mt.sharding import FullyShardedDataParallel, collectives
 from fsdp_mt.sharding.layout import Layout
@@ -29,6 +31,10 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
                 f"--optimizer {cfg.optimizer._name} needs whole tensors, and FSDP gives it slices. "
                 "Use adam, cpu_adam or another optimizer that works element by element."
             )
+        if isinstance(inner, FairseqAdam) and not (
+            inner.cfg.use_old_adam or inner.cfg.fp16_adam_stats
+        ):
+            inner.optimizer = FusedAdam(inner.params, **inner.optimizer_config)
         if not cfg.common.fp16:
             cfg = copy.deepcopy(cfg)
             cfg.common.bf16, cfg.common.fp16_scale_window = True, 1  # how to ask for no scaler

@@ -1,4 +1,4 @@
-"""fairseq's Adam on torch's fused kernel."""
+"""fairseq's Adam on a fused kernel: apex's where it serves, or else torch's."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.optim.adam import adam
+
+from fsdp_mt.optim import apex
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -40,7 +42,9 @@ class FusedAdam(torch.optim.Optimizer):
             by_step: dict[int, list[torch.Tensor]] = defaultdict(list)
             for param in group["params"]:
                 if param.grad is not None:
-                    by_step[self._advance(param)].append(param)
+                    step = self._advance(param)
+                    if param.numel():  # a rank may have no part of a sharded parameter
+                        by_step[step].append(param)
             for step, params in by_step.items():
                 self._update(params, step, group, scale)
         return loss
@@ -56,12 +60,20 @@ class FusedAdam(torch.optim.Optimizer):
 
     def _update(self, params: list[Any], step: int, group: dict[str, Any], scale: float) -> None:
         beta1, beta2 = group["betas"]
+        # fairseq adds epsilon before the bias correction, and both kernels after it.
+        eps = group["eps"] / math.sqrt(1 - beta2**step)
+        grads = [param.grad for param in params]
+        first, second = ([self.state[p][key] for p in params] for key in ("exp_avg", "exp_avg_sq"))
+        if apex.serves(params):
+            settings = (group["lr"], (beta1, beta2), eps, group["weight_decay"])
+            apex.adam([grads, params, first, second], step, *settings, float(scale))
+            return
         on_device = {"dtype": torch.float32, "device": params[0].device}
         adam(
             params,
-            [param.grad for param in params],
-            [self.state[param]["exp_avg"] for param in params],
-            [self.state[param]["exp_avg_sq"] for param in params],
+            grads,
+            first,
+            second,
             [],
             list(torch.full((len(params),), step - 1, **on_device)),  # torch adds the 1
             fused=True,
@@ -73,6 +85,5 @@ class FusedAdam(torch.optim.Optimizer):
             beta2=beta2,
             lr=group["lr"],
             weight_decay=group["weight_decay"],
-            # fairseq adds epsilon before the bias correction, and torch after it.
-            eps=group["eps"] / math.sqrt(1 - beta2**step),
+            eps=eps,
         )

@@ -4,15 +4,19 @@ from collections.abc import Iterable
 
 import torch
 
+from fsdp_mt.optim import apex
+
 # In one fp32 reduction over 1e8 elements, torch's CPU kernel comes out 1% low.
 _BLOCK = 4096
 
 
 def squared_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """The sum of all squares, as a float64 scalar on the tensors' device."""
+    flats = [tensor.detach().reshape(-1) for tensor in tensors if tensor.numel()]
+    if apex.serves(flats):
+        return apex.norm(flats).double().square().sum()
     norms = []
-    for tensor in tensors:
-        flat = tensor.detach().reshape(-1)
+    for flat in flats:
         whole = flat.numel() - flat.numel() % _BLOCK
         for blocks in (flat[:whole].view(-1, _BLOCK), flat[None, whole:]):
             norms.append(torch.linalg.vector_norm(blocks, dim=1, dtype=torch.float32))
