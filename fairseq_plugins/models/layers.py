@@ -1,4 +1,7 @@
-"""The layers of `fsdp_transformer`. Their tensors are batch-first: (batch, length, embed_dim)."""
+"""The layers of `fsdp_transformer`.
+
+Their states are (batch, length, embed_dim), or (tokens, embed_dim) if a `Packing` comes with them.
+"""
 
 from typing import Any
 
@@ -9,7 +12,8 @@ from torch import Tensor, nn
 
 from fsdp_mt.nn.attention import attend, attention_weights
 from fsdp_mt.nn.dropout import dropout
-from fsdp_mt.nn.linear import Linear
+from fsdp_mt.nn.linear import Linear, joint_linear
+from fsdp_mt.nn.packing import Packing, pack, unpack
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
 Cache = dict[str, tuple[Tensor, Tensor]]
@@ -29,8 +33,8 @@ class Dropout(FairseqDropout):
     def active_p(self) -> float:
         return self.p if self.training or self.apply_during_inference else 0.0
 
-    def forward(self, x: Tensor) -> Tensor:
-        return dropout(x, self.active_p)
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return dropout(x, self.active_p, onto)
 
 
 class Attention(nn.Module):
@@ -50,20 +54,17 @@ class Attention(nn.Module):
         nn.init.xavier_uniform_(self.out_proj.weight)
         nn.init.zeros_(self.out_proj.bias)
 
-    def keys_and_values(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        return self._split_heads(self.k_proj(source)), self._split_heads(self.v_proj(source))
+    def project(self, x: Tensor, names: str, packing: Packing | None) -> tuple[Tensor, ...]:
+        """Some of "qkv", from one product. Each is (batch, heads, length, head_dim)."""
+        joint = unpack(joint_linear(x, [getattr(self, f"{name}_proj") for name in names]), packing)
+        parts = joint.unflatten(2, (len(names), self.num_heads, -1)).unbind(2)
+        return tuple(part.transpose(1, 2) for part in parts)
 
-    def forward(self, x: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-        queries = self._split_heads(self.q_proj(x))
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, packing: Packing | None
+    ) -> Tensor:
         mixed = attend(queries, keys, values, bias, self.dropout_module.active_p)
-        return self.out_proj(mixed.transpose(1, 2).flatten(start_dim=2))
-
-    def weights(self, x: Tensor, keys: Tensor, bias: Tensor) -> Tensor:
-        """The attention weights, averaged over the heads: (batch, queries, keys)."""
-        return attention_weights(self._split_heads(self.q_proj(x)), keys, bias).mean(dim=1)
-
-    def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        return self.out_proj(pack(mixed.transpose(1, 2).flatten(start_dim=2), packing))
 
 
 class _Layer(nn.Module):
@@ -90,18 +91,20 @@ class _Layer(nn.Module):
         return norm(x) if self.normalize_before else x
 
     def _leave(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
-        x = x + self.dropout_module(update)
+        x = self.dropout_module(update, onto=x)
         return x if self.normalize_before else norm(x)
 
-    def _self_attend(self, x: Tensor, bias: Tensor, cache: Cache | None = None) -> Tensor:
+    def _self_attend(
+        self, x: Tensor, bias: Tensor, packing: Packing | None, cache: Cache | None = None
+    ) -> Tensor:
         normed = self._enter(x, self.self_attn_layer_norm)
-        keys, values = self.self_attn.keys_and_values(normed)
+        queries, keys, values = self.self_attn.project(normed, "qkv", packing)
         if cache is not None:
             if "self" in cache:
                 keys = torch.cat([cache["self"][0], keys], dim=2)
                 values = torch.cat([cache["self"][1], values], dim=2)
             cache["self"] = (keys, values)
-        update = self.self_attn(normed, keys, values, bias)
+        update = self.self_attn(queries, keys, values, bias, packing)
         return self._leave(x, update, self.self_attn_layer_norm)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
@@ -115,8 +118,8 @@ class EncoderLayer(_Layer):
         super().__init__(cfg, cfg.encoder, "TransformerEncoderLayerBase")
         self._add_feed_forward(cfg, cfg.encoder)
 
-    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
-        return self._feed_forward(self._self_attend(x, bias))
+    def forward(self, x: Tensor, bias: Tensor, packing: Packing | None = None) -> Tensor:
+        return self._feed_forward(self._self_attend(x, bias, packing))
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
         for copy in FAST_PATH_COPIES:
@@ -141,17 +144,21 @@ class DecoderLayer(_Layer):
         source_bias: Tensor,
         cache: Cache | None,
         need_attn: bool,
+        packing: Packing | None = None,
+        source_packing: Packing | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The new states and, if asked for, their attention to the source."""
-        x = self._self_attend(x, bias, cache)
+        """The new states and, if asked for, the heads' mean attention: (batch, length, source)."""
+        x = self._self_attend(x, bias, packing, cache)
 
         cache = {} if cache is None else cache
         if "encoder" not in cache:
-            cache["encoder"] = self.encoder_attn.keys_and_values(source)
+            keys, values = self.encoder_attn.project(source, "kv", source_packing)
+            cache["encoder"] = keys.contiguous(), values.contiguous()  # once, not for each token
         keys, values = cache["encoder"]
         normed = self._enter(x, self.encoder_attn_layer_norm)
-        weights = self.encoder_attn.weights(normed, keys, source_bias) if need_attn else None
-        update = self.encoder_attn(normed, keys, values, source_bias)
+        (queries,) = self.encoder_attn.project(normed, "q", packing)
+        weights = attention_weights(queries, keys, source_bias).mean(dim=1) if need_attn else None
+        update = self.encoder_attn(queries, keys, values, source_bias, packing)
         x = self._leave(x, update, self.encoder_attn_layer_norm)
 
         return self._feed_forward(x), weights

@@ -22,6 +22,7 @@ from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.errors import OptionError
 from fsdp_mt.nn.attention import attention_bias
 from fsdp_mt.nn.linear import linear
+from fsdp_mt.nn.packing import Packing, pack, unpack
 
 _ON_BY_DEFAULT = ("encoder-normalize-before", "decoder-normalize-before", "share-all-embeddings")
 
@@ -61,12 +62,14 @@ class Encoder(TransformerEncoderBase):
         padding = src_tokens.eq(self.padding_idx)  # (batch, length)
         x, _ = self.forward_embedding(src_tokens)
         bias = attention_bias(padding[:, None, None], x.dtype)
+        packing = Packing.of(padding)
+        x = pack(x, packing)
         for layer in self.layers:
-            x = layer(x, bias)
+            x = layer(x, bias, packing)
         if self.layer_norm is not None:
             x = self.layer_norm(x)
         return {
-            "encoder_out": [x.transpose(0, 1)],
+            "encoder_out": [unpack(x, packing).transpose(0, 1)],
             "encoder_padding_mask": [padding],
             "encoder_embedding": [],
             "encoder_states": [],
@@ -90,29 +93,36 @@ class Decoder(TransformerDecoderBase):
         encoder_out: dict[str, list[Tensor]],
         incremental_state: dict[str, Any] | None = None,
         full_context_alignment: bool = False,
+        skip_padding: bool = False,
         **ignored: Any,
     ) -> tuple[Tensor, dict[str, Any]]:
         """States of shape (batch, length, embed_dim): of the last token alone, if incremental."""
-        hidden = prev_output_tokens.eq(self.padding_idx)[:, None, None]  # (batch, 1, 1, keys)
+        padding = prev_output_tokens.eq(self.padding_idx)
+        hidden = padding[:, None, None]  # (batch, 1, 1, keys)
         if incremental_state is None and not full_context_alignment:
             steps = torch.arange(prev_output_tokens.size(1), device=hidden.device)
             hidden = hidden | (steps > steps[:, None])
 
         x = self._embed(prev_output_tokens, incremental_state)
         bias = attention_bias(hidden, x.dtype)
-        source = encoder_out["encoder_out"][0].transpose(0, 1)
-        source_bias = attention_bias(encoder_out["encoder_padding_mask"][0][:, None, None], x.dtype)
+        source_padding = encoder_out["encoder_padding_mask"][0]
+        source_bias = attention_bias(source_padding[:, None, None], x.dtype)
+        packings = [
+            Packing.of(mask) if skip_padding else None for mask in (padding, source_padding)
+        ]
+        x = pack(x, packings[0])
+        source = pack(encoder_out["encoder_out"][0].transpose(0, 1), packings[1])
         caches = self._caches(incremental_state)
         attn = None
         for index, layer in enumerate(self.layers):
             cache = None if caches is None else caches[index]
             need_attn = self.need_attn and index == self.num_layers - 1
-            x, attn = layer(x, bias, source, source_bias, cache, need_attn)
+            x, attn = layer(x, bias, source, source_bias, cache, need_attn, *packings)
         if self.layer_norm is not None:
             x = self.layer_norm(x)
         if self.project_out_dim is not None:
             x = self.project_out_dim(x)
-        return x, {"attn": [attn]}
+        return unpack(x, packings[0]), {"attn": [attn]}
 
     def _embed(self, tokens: Tensor, incremental_state: dict[str, Any] | None) -> Tensor:
         x = self.embed_tokens(tokens if incremental_state is None else tokens[:, -1:])
@@ -185,9 +195,11 @@ class FsdpTransformer(TransformerModelBase):
         features_only: bool = False,
         **ignored: Any,
     ) -> tuple[Tensor, dict[str, Any]]:
-        return self.decoder(
-            prev_output_tokens, self.encoder(src_tokens), features_only=features_only
-        )
+        """The logits, or else the decoder's last states, of which those of padding are not made."""
+        encoded = self.encoder(src_tokens)
+        if features_only:
+            return self.decoder.extract_features(prev_output_tokens, encoded, skip_padding=True)
+        return self.decoder(prev_output_tokens, encoded)
 
 
 def _check(cfg: Any, task: Any) -> None:

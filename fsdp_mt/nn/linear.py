@@ -1,5 +1,6 @@
-"""Matrix products that stay fast in 16-bit types, on CPUs without units for them too."""
+"""Linear layers: several in one product, and fast in 16 bits on CPUs without units for them too."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,8 +21,13 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, through fp32 kernels where those are the faster ones."""
     if multiplies_natively(x.device.type, x.dtype):
-        return F.linear(x, weight, bias)
-    return _WidenedLinear.apply(x, weight, bias)
+        return _affine(x, weight, bias)
+    return _JointLinear.apply(x, weight, bias)
+
+
+def joint_linear(x: torch.Tensor, layers: Sequence[nn.Linear]) -> torch.Tensor:
+    """The outputs of several layers with biases, side by side, from one product."""
+    return _JointLinear.apply(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
 
 
 class Linear(nn.Linear):
@@ -29,25 +35,36 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class _WidenedLinear(torch.autograd.Function):
-    """Saves the narrow operands. Autograd would save fp32 copies, which FSDP can't free."""
+def _affine(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return F.linear(x, weight, bias)
+
+
+def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return widen(tensors[0] if len(tensors) == 1 else torch.cat(list(tensors)))
+
+
+class _JointLinear(torch.autograd.Function):
+    """Saves the operands as given. Autograd would save joined or widened copies of the weights,
+    which FSDP can't free."""
 
     @staticmethod
-    def forward(
-        ctx: Any, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        ctx.save_for_backward(input, weight)
-        wide_bias = None if bias is None else bias.float()
-        return F.linear(input.float(), weight.float(), wide_bias).to(input.dtype)
+    def forward(ctx: Any, x: torch.Tensor, *weights_and_biases: Any) -> torch.Tensor:
+        weights, biases = weights_and_biases[::2], weights_and_biases[1::2]
+        ctx.save_for_backward(x, *weights)
+        bias = None if biases[0] is None else _joined(biases)
+        return _affine(widen(x), _joined(weights), bias).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        for_input, for_weight, for_bias = ctx.needs_input_grad
-        rows = grad.flatten(end_dim=-2).float()  # (tokens, out_features)
+        x, *weights = ctx.saved_tensors
+        needs, sizes = ctx.needs_input_grad, [weight.size(0) for weight in weights]
+        rows = widen(grad.flatten(end_dim=-2))  # (tokens, out_features)
         # Autograd casts each of these to the type of what it is the gradient of.
-        return (
-            (rows @ weight.float()).view(input.shape) if for_input else None,
-            rows.T @ input.flatten(end_dim=-2).float() if for_weight else None,
-            rows.sum(dim=0) if for_bias else None,
-        )
+        grads: list[torch.Tensor | None] = [None] * len(needs)
+        if needs[0]:
+            grads[0] = (rows @ _joined(weights).to(rows.dtype)).view(x.shape)
+        if any(needs[1::2]):
+            grads[1::2] = (rows.T @ x.flatten(end_dim=-2).to(rows.dtype)).split(sizes)
+        if any(needs[2::2]):
+            grads[2::2] = rows.sum(dim=0).split(sizes)
+        return tuple(grads)
