@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: $(INSTALLED)
 	@$(BIN)/fsdp-mt demo
@@ -15,6 +15,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# With MULTI30K=DIR, it runs on that corpus instead of made-up text.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.training $(if $(MULTI30K),--multi30k $(MULTI30K))
 
 install: $(INSTALLED)
 

@@ -43,11 +43,13 @@ setup(
     ],
     extras_require={
         "dev": [
+            "matplotlib",
             "mypy",
             "pytest",
             "pytest-xdist",
             "ruff",
             "setuptools>=70.1",
+            "tabulate",
             "transformers",
             "types-PyYAML",
         ]

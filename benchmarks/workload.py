@@ -1,0 +1,64 @@
+"""The data and the flags that the training benchmarks share."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks.prepare import made_up_pairs, write
+from fsdp_mt.corpus.pairs import Pair
+
+PAIRS, LANGUAGES = "en-de,en-fr,en-cs", "cs,de,en,fr"
+DROPOUT, ATTENTION_DROPOUT, SMOOTHING, CLIP, LR = 0.3, 0.1, 0.2, 1.0, 1e-4
+OURS = (
+    f"--user-dir {Path(__file__).parent.parent / 'fairseq_plugins'} --task fsdp_translation "
+    "--arch fsdp_transformer_base --criterion fused_label_smoothed_cross_entropy --bf16"
+)
+STOCK = (
+    "--task translation_multi_simple_epoch --arch transformer --encoder-normalize-before "
+    "--decoder-normalize-before --criterion label_smoothed_cross_entropy --min-params-to-wrap 0 "
+    + ("--fp16" if torch.cuda.is_available() else "--distributed-backend gloo")  # it has no bf16
+)
+
+
+def add_corpus_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--multi30k", metavar="DIR", type=Path, help="its data/task1/raw (default: made-up text)"
+    )
+
+
+def prepare(multi30k: Path | None, scratch: Path, vocabulary: int) -> Path:
+    """A data folder. Beyond the 8,000 pieces of its subword model, the vocabulary is unused words."""
+    base, folder = scratch / "data", scratch / f"data-{vocabulary}"
+    if not base.exists():
+        if multi30k is None:
+            for language in ("de", "fr", "cs"):
+                write(scratch / "train", Pair("en", language), made_up_pairs(), 29_000)
+        command = [sys.executable, "-m", "fsdp_mt_cli", "prepare", "--pairs", PAIRS]
+        command += ["--train", f"{multi30k or scratch}/train", "--out", str(base)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    if not folder.exists():
+        shutil.copytree(base, folder)
+        for path in folder.glob("dict.*.txt"):
+            symbols = 4 + path.read_bytes().count(b"\n") + len(LANGUAGES.split(","))
+            with path.open("a") as file:
+                file.writelines(f"unused{n} 1\n" for n in range(vocabulary - symbols))
+    return folder
+
+
+def vocabulary_size(data: Path) -> int:
+    return 4 + (data / "dict.en.txt").read_bytes().count(b"\n") + len(LANGUAGES.split(","))
+
+
+def flags(data: Path, *more: str) -> str:
+    """A sharded run that neither validates nor ends. Later flags win."""
+    return (
+        f"{data} --lang-pairs {PAIRS} --langs {LANGUAGES} --encoder-langtok src --decoder-langtok "
+        f"--share-all-embeddings --dropout {DROPOUT} --attention-dropout {ATTENTION_DROPOUT} "
+        f"--label-smoothing {SMOOTHING} --optimizer adam --lr {LR} --clip-norm {CLIP} "
+        "--max-tokens 2048 --ddp-backend fully_sharded --num-workers 0 --disable-validation "
+        f"--log-format none --save-dir {data}/checkpoints {' '.join(more)}"
+    )
