@@ -121,6 +121,8 @@ def _set_known(cfg: DictConfig, key: str, value: Any) -> None:
         value, int | float
     ):
         value = [value]  # optimization.lr=0.001
+    elif isinstance(value, list) and key.startswith("distributed_training.pipeline_"):
+        value = str(value)  # fairseq keeps these lists as text
     try:
         OmegaConf.update(cfg, key, value, merge=False)
     except OmegaConfBaseException as error:

@@ -32,6 +32,10 @@ class ReplayError(FsdpMtError):
     """A recomputed forward pass that can't repeat the first one."""
 
 
+class PipelineError(FsdpMtError):
+    """A tensor that enters or leaves a pipeline's stage in another shape or type than it must."""
+
+
 class TrainingError(FsdpMtError):
     """A run that can't go on."""
 

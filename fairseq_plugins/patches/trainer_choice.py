@@ -7,8 +7,9 @@ from typing import Any
 from fairseq.trainer import Trainer as StockTrainer
 
 from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf
-from fairseq_plugins.training import sharded, trainer
+from fairseq_plugins.training import pipelined, sharded, trainer
 from fairseq_plugins.training.checks import is_sharded, stock_only_feature
+from fairseq_plugins.training.pipeline_options import is_pipelined
 
 logger = logging.getLogger(__name__)
 
@@ -29,5 +30,7 @@ class Trainer(StockTrainer):
                 "%s runs on fairseq's own trainer, without our mends to its step.", feature
             )
             return StockTrainer(cfg, *args, **kwargs)
+        if is_pipelined(cfg):
+            return pipelined.PipelinedTrainer(cfg, *args, **kwargs)
         chosen = sharded.ShardedTrainer if is_sharded(cfg) else trainer.Trainer
         return chosen(cfg, *args, **kwargs)

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, open_dict
 
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
 from fairseq_plugins.tasks.config import flag
+from fairseq_plugins.training.pipeline_options import is_pipelined, pipeline_problems
 from fairseq_plugins.training.savers import POLICY, fsdp_options
 from fairseq_plugins.training.sharded import uses_cuda
 from fairseq_plugins.training.start import named_source
@@ -28,7 +29,7 @@ def stock_only_feature(cfg: Any) -> str | None:
         "--use-bmuf": cfg.optimization.use_bmuf,
         "--zero-sharding": str(distributed.zero_sharding) != "none",
         "--ddp-backend slowmo": str(distributed.ddp_backend) == "slowmo",
-        "--pipeline-model-parallel": distributed.pipeline_model_parallel,
+        "--pipeline-model-parallel": distributed.pipeline_model_parallel and not is_pipelined(cfg),
         "--model-parallel-size": cfg.common.model_parallel_size > 1,
         "--quantization-config-path": cfg.common.quantization_config_path,
         "--base-layers": _get(cfg.model, "base_layers"),
@@ -42,8 +43,8 @@ def is_sharded(cfg: Any) -> bool:
 
 def check_run(cfg: Any) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
-    problems = [*_basics(cfg), *_savers(cfg), *_fsdp_options(cfg), *_checkpoints(cfg), *_files(cfg)]
-    if problems:
+    checks = (_basics, _savers, _pipeline, _fsdp_options, _checkpoints, _files)
+    if problems := [problem for check in checks for problem in check(cfg)]:
         raise OptionError("\n".join(problems))
 
     if fsdp_options(cfg).recompute_policy:
@@ -76,7 +77,9 @@ def _savers(cfg: Any) -> Iterator[str]:
                 "--fp16-adam-stats would round Adam's moments and so change the result, and "
                 "cpu_adam's kernel takes only fp32 moments beside fp32 weights. Drop the flag."
             )
-        if uses_cuda(cfg) and not distributed.cpu_offload:
+        if uses_cuda(cfg) and is_pipelined(cfg):
+            yield "cpu_adam steps weights on the host, not on a pipeline's GPUs. Use adam."
+        elif uses_cuda(cfg) and not distributed.cpu_offload:
             yield "cpu_adam steps weights on the host. Add --cpu-offload, or use --optimizer adam."
     if no_masters and (is_sharded(cfg) or _get(cfg.optimizer, "_name") == "cpu_adam"):
         yield (
@@ -87,6 +90,23 @@ def _savers(cfg: Any) -> Iterator[str]:
         return
     if feature := stock_only_feature(cfg):
         yield f"{feature} can't be combined with --ddp-backend fully_sharded. Drop one of them."
+
+
+def _pipeline(cfg: Any) -> Iterator[str]:
+    yield from pipeline_problems(cfg)
+    if not is_pipelined(cfg):
+        return
+    if is_sharded(cfg):
+        yield (
+            "--pipeline-model-parallel can't be combined with --ddp-backend fully_sharded: FSDP "
+            "would gather a layer for every micro-batch, from threads that keep no common order. "
+            "Drop one of them. Several pipelines run data-parallel without it."
+        )
+    if feature := stock_only_feature(cfg):
+        reason = "autocast doesn't reach the stages' threads. Use --bf16 or --fp16"
+        if feature != "--amp":
+            reason = "it needs fairseq's own trainer, which can't run this pipeline. Drop one"
+        yield f"--pipeline-model-parallel can't be combined with {feature}: {reason}."
 
 
 def _fsdp_options(cfg: Any) -> Iterator[str]:

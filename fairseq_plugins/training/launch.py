@@ -23,6 +23,7 @@ from torch.multiprocessing.spawn import ProcessException
 from fairseq_plugins.checkpoint_files import trust_checkpoints
 from fairseq_plugins.training import signals
 from fairseq_plugins.training.checks import check_run, stock_only_feature
+from fairseq_plugins.training.pipeline_options import count_pipelines, is_pipelined, take_devices
 from fairseq_plugins.training.run import run_training
 from fairseq_plugins.training.savers import fsdp_options
 from fairseq_plugins.training.sharded import uses_cuda
@@ -59,13 +60,13 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
     by_torchrun = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= set(os.environ)
     is_local = not (options.distributed_init_method or by_torchrun or options.distributed_port > 0)
     if cfg.common.tpu or (is_local and options.distributed_world_size == 1):
-        _stock_call_main(cfg, main, **kwargs)
+        _run_here(cfg, main, kwargs)
         return
 
     with tempfile.TemporaryDirectory(prefix="fsdp-mt-") as scratch:
-        if is_local and not options.pipeline_model_parallel:
+        if is_local and (is_pipelined(cfg) or not options.pipeline_model_parallel):
             _meet_on_this_machine(cfg, Path(scratch))
-        stock.infer_init_method(options)
+        _infer_init_method(cfg)
         cause = Path(scratch, "cause")
         if options.distributed_init_method and not options.distributed_no_spawn:
             kwargs["cause_file"] = cause
@@ -75,7 +76,7 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
             if "cause_file" in kwargs:
                 _spawn_ranks(cfg, main, kwargs)
             else:
-                _stock_call_main(cfg, main, **kwargs)
+                _run_here(cfg, main, kwargs)
         except ProcessException as error:
             killer = getattr(error, "signal_name", None)
             if cause.exists() and killer != "SIGKILL":
@@ -86,6 +87,22 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
             if killer == "SIGABRT" and uses_cuda(cfg):
                 hint = " NCCL does that when a rank waits longer than --fsdp-timeout."
             raise TrainingError(f"Rank {error.error_index} was ended by {killer}.{hint}") from error
+
+
+def _run_here(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
+    if is_pipelined(cfg) and cfg.distributed_training.distributed_init_method is None:
+        main(cfg, **kwargs)  # all that fairseq would do, but for checking a pipeline of its own
+    else:
+        _stock_call_main(cfg, main, **kwargs)
+
+
+def _infer_init_method(cfg: Any) -> None:
+    """fairseq's set-up of a pipeline needs GPUs and a balance, so it is not told about ours."""
+    options = cfg.distributed_training
+    was_on = options.pipeline_model_parallel
+    options.pipeline_model_parallel = was_on and not is_pipelined(cfg)
+    stock.infer_init_method(options)
+    options.pipeline_model_parallel = was_on
 
 
 def _meet_on_this_machine(cfg: Any, scratch: Path) -> None:
@@ -107,7 +124,8 @@ def _spawn_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
     options = cfg.distributed_training
     count = options.distributed_world_size
     if uses_cuda(cfg):
-        count = min(count, torch.cuda.device_count())
+        room = count_pipelines(cfg) if is_pipelined(cfg) else torch.cuda.device_count()
+        count = min(options.distributed_world_size, room)
     elif options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
         count = min(count, options.nprocs_per_node)
     kwargs["start_rank"], options.distributed_rank = options.distributed_rank, None
@@ -146,6 +164,10 @@ def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) 
         main(cfg, **kwargs)
 
     try:
+        if is_pipelined(cfg):  # fairseq takes the index for both the rank and the device
+            if cfg.distributed_training.distributed_rank is None:
+                cfg.distributed_training.distributed_rank = kwargs.pop("start_rank", 0) + index
+            index = take_devices(cfg, index)
         _stock_distributed_main(index, run, cfg, kwargs)
     except Exception as error:
         message = _explain(error, cfg.distributed_training.distributed_rank, timeout)

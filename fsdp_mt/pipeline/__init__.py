@@ -1,0 +1,1 @@
+"""Pipeline parallelism: where the stages begin, where their weights lie, and how they run."""
