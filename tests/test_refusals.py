@@ -69,4 +69,6 @@ def test_fp16_and_bf16_together(data, tmp_path):
 
 def test_an_unknown_recipe_gets_the_known_ones():
     process = run("fsdp-mt train huge", fails=True)
-    assert process.stderr.startswith("fsdp-mt: There is no recipe 'huge'. Choose multi30k, tiny")
+    assert process.stderr.startswith(
+        "fsdp-mt: There is no recipe 'huge'. Choose multi30k, pipeline, tiny"
+    )
