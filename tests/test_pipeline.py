@@ -72,7 +72,7 @@ def test_batches_that_grow_and_shrink_give_the_references_gradients(device, stag
         (Case(accumulation=3, our_criterion=False), ""),
         (Case(tied=False), "--checkpoint-activations --offload-activations"),
         (Case(freeze="embed_tokens"), "--checkpoint-activations --recompute-policy selective"),
-        (Case(freeze=r"^encoder\.", tied=False), "--optimizer cpu_adam"),
+        (Case(freeze=r"^encoder\.", tied=False), "--optimizer cpu_adam --pipeline-balance 6,2"),
         (Case(freeze=r"^decoder\.", tied=False), "--pipeline-devices 0,1,2,0,1,2,1,0"),
         (Case(layerdrop=0.5, seed=2), ""),
     ],
