@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fsdp_mt.devices import limit_kernel_caches
+
 Batch = dict[str, np.ndarray]  # "source", "previous" and "target", each (sentences, length)
 PAD = 1
 
@@ -119,7 +121,8 @@ def _serve(env: dict[str, Any], log: str, line: Connection, main: Any, args: Any
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
     torch.set_num_threads(1)
-    # fsdp-mt does this for gloo's threads. Here it holds for the peers too.
+    # fsdp-mt tunes its ranks in these two ways. Here the peers get them too.
+    limit_kernel_caches()
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     main(Turns(line), *args)
 

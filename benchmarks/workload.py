@@ -31,7 +31,7 @@ def add_corpus_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare(multi30k: Path | None, scratch: Path, vocabulary: int) -> Path:
-    """A data folder. Beyond the 8,000 pieces of its subword model, the vocabulary is unused words."""
+    """A data folder. Beyond its subword model's 8,000 pieces, the vocabulary is unused words."""
     base, folder = scratch / "data", scratch / f"data-{vocabulary}"
     if not base.exists():
         if multi30k is None:

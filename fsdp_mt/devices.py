@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -84,3 +85,13 @@ def multiplies_natively(device_type: str, dtype: torch.dtype) -> bool:
     if device_type != "cpu" or dtype.itemsize > 2:
         return True
     return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+def limit_kernel_caches() -> None:
+    """Call this before the first matrix product on the CPU.
+
+    oneDNN compiles a kernel of half a megabyte for each shape, and two caches keep the last 1,024.
+    Batches rarely repeat a shape, so only the layers of one batch gain from them.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")

@@ -9,12 +9,13 @@ import sys
 from collections.abc import Sequence
 
 from fsdp_mt.errors import FsdpMtError, describe
-from fsdp_mt_cli import demo, evaluate, prepare, preview, train, translate, user_dir
+from fsdp_mt_cli import demo, evaluate, plan, prepare, preview, train, translate, user_dir
 
 _COMMANDS = {
     "demo": demo,
     "preview": preview,
     "prepare": prepare,
+    "plan": plan,
     "train": train,
     "translate": translate,
     "evaluate": evaluate,
@@ -35,7 +36,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in args or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    vars(args).get("overrides", []).extend(rest)  # argparse leaves those that follow a flag
     # Before fairseq is imported, which would otherwise set up a log of its own.
     logging.basicConfig(format="fsdp-mt: %(message)s", level=logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # for terminals that can't show every script

@@ -1,17 +1,15 @@
 """Reads fairseq's `--pipeline-*` flags, and shares a machine's devices among its pipelines."""
 
-import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_REGISTRY
-from omegaconf import DictConfig
+from fairseq.models import ARCH_MODEL_REGISTRY
 
+from fairseq_plugins.models.architectures import complete_options, is_ours
 from fairseq_plugins.models.stages import count_layers
-from fairseq_plugins.models.transformer import FsdpTransformer
 from fairseq_plugins.training.sharded import uses_cuda
 from fsdp_mt.errors import OptionError
 
@@ -43,8 +41,7 @@ class PipelineOptions:
 
 def is_pipelined(cfg: Any) -> bool:
     """Whether this is a pipeline of ours. Another architecture must bring its own."""
-    is_asked_for = cfg.distributed_training.pipeline_model_parallel
-    return is_asked_for and issubclass(_model_class(cfg), FsdpTransformer)
+    return cfg.distributed_training.pipeline_model_parallel and is_ours(cfg.model)
 
 
 def pipeline_problems(cfg: Any) -> Iterator[str]:
@@ -113,7 +110,8 @@ def take_devices(cfg: Any, pipeline: int) -> int:
 
 
 def _misfits(options: PipelineOptions, cfg: Any) -> Iterator[str]:
-    encoder, decoder = _depths(cfg)
+    model = complete_options(cfg.model)
+    encoder, decoder = model["encoder_layers"], model["decoder_layers"]
     layers, stages = count_layers(encoder, decoder), len(options.numbers)
     census = (
         f"the model has {layers} layers: the source embedding, {encoder} encoder layers, the "
@@ -155,17 +153,6 @@ def _read_list(given: Any, kind: str) -> list[int] | None:
     return [int(number) for number in re.findall("[0-9]+", str(value))]
 
 
-def _depths(cfg: Any) -> tuple[int, int]:
-    model = cfg.model
-    if isinstance(model, DictConfig):  # under plain Hydra, the preset has yet to be applied
-        model = copy.deepcopy(cfg).model
-        ARCH_CONFIG_REGISTRY[model._name](model)
-    return model.encoder_layers, model.decoder_layers
-
-
-def _model_class(cfg: Any) -> type:
-    return ARCH_MODEL_REGISTRY.get(getattr(cfg.model, "_name", None), object)
-
-
 def _is_plain_stock_model(cfg: Any) -> bool:
-    return _model_class(cfg).__module__.startswith("fairseq.models.")
+    model_class = ARCH_MODEL_REGISTRY.get(getattr(cfg.model, "_name", None), object)
+    return model_class.__module__.startswith("fairseq.models.")

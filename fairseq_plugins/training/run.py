@@ -5,14 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from fairseq_plugins.checkpoint_files import trust_checkpoints
+from fairseq_plugins.planner import warn_if_too_large
 from fairseq_plugins.training import saving, signals
 from fairseq_plugins.training.savers import fsdp_options
+from fsdp_mt.devices import limit_kernel_caches
 
 
 def run_training(main: Callable[..., Any], cfg: Any, **kwargs: Any) -> None:
     """Run `main` until it ends or a signal stops it, and until its last checkpoint is written."""
     options = fsdp_options(cfg)
     trust_checkpoints(options.trust_checkpoint)
+    limit_kernel_caches()
+    if cfg.distributed_training.distributed_rank == 0:
+        warn_if_too_large(cfg)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.caught())
         if cfg.checkpoint.write_checkpoints_asynchronously:

@@ -1,0 +1,1 @@
+"""Predicts a run's memory, and finds the fastest settings that fit. It is arithmetic alone."""

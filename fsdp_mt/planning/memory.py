@@ -1,0 +1,105 @@
+"""The bytes that one rank needs, part by part."""
+
+from typing import NamedTuple
+
+from fsdp_mt.planning.run import Model, Settings, Stack
+
+LOSS_CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}  # enough for the products to run at full speed
+
+_CPU_RUNTIME = 420e6  # Python, torch, fairseq and the kernels' caches
+_GPU_RUNTIME, _GPU_HOST_RUNTIME = 1.5e9, 2e9  # CUDA's context and NCCL's buffers; and their code
+_SLACK = 0.25  # what an allocator holds beyond the tensors that come and go in a step
+
+
+class Memory(NamedTuple):
+    """Bytes by part. A CPU rank has them all on the host."""
+
+    device: dict[str, int]
+    host: dict[str, int]
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        return sum(self.device.values()), sum(self.host.values())
+
+
+def predict(model: Model, run: Settings) -> Memory:
+    shard = 4 * model.parameters / (run.ranks if run.sharded else 1)
+    narrow = 0 if run.sharded or run.itemsize == 4 else run.itemsize * model.parameters
+    lasting = shard
+    if run.offload and run.on_gpu:  # torch rounds pinned memory up to a power of two
+        lasting = sum(1 << (4 * -(-unit // run.ranks) - 1).bit_length() for unit in model.units)
+    state = {
+        "parameters": lasting + narrow + shard * run.ema,
+        "gradients": lasting + narrow,
+        "adam": 2 * shard,
+    }
+
+    kept, working, offloaded = _activations(model, run)
+    step = {"activations": kept + working, "logits": _logits(model, run)}
+    step["gathered"] = _gathered(model, run) if run.sharded else 0
+    if run.accumulation == 1 and not run.offload:
+        # Backward makes the gradients as it frees the activations.
+        state["gradients"] -= min(kept, shard) / 2
+    step["allocator"] = _SLACK * step["activations"]
+
+    if not run.on_gpu:
+        step["activations"] += offloaded
+        return Memory({}, _whole(state | step | {"runtime": _CPU_RUNTIME}))
+    device = step | {"runtime": _GPU_RUNTIME}
+    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME}
+    if run.offload:
+        return Memory(_whole(device), _whole(state | host))
+    # The largest unit is built whole on the host, and copied as it is flattened.
+    host["parameters"] = 8 * max(model.units) if run.sharded else shard
+    return Memory(_whole(state | device), _whole(host))
+
+
+def full_checkpoint(model: Model, run: Settings) -> int:
+    """What rank 0's host needs besides, while it saves one."""
+    return (12 + 4 * run.ema) * model.parameters if run.sharded or run.on_gpu else 0
+
+
+def saved_by_layer(model: Model, stack: Stack, run: Settings) -> int:
+    """The elements for each token that a layer leaves for backward, if it isn't recomputed."""
+    weights = 0 if run.on_gpu else 2 * stack.heads * run.length  # before and after dropout
+    attention = 6 * stack.width + weights  # the input, its norm, queries, keys, values, the output
+    return stack.attentions * attention + 2 * stack.width + model.hidden_copies * stack.hidden
+
+
+def _activations(model: Model, run: Settings) -> tuple[float, float, float]:
+    """What stays from forward to backward, what a layer's backward adds, and what is offloaded."""
+    kept = working = offloaded = 0
+    for stack in model.stacks:
+        whole, recomputed = saved_by_layer(model, stack, run), run.recomputed(stack.layers)
+        scores = 0 if run.on_gpu else stack.heads * run.length
+        products = stack.attentions * (5 * stack.width + scores) + stack.hidden + stack.width
+        kept += (stack.layers - recomputed) * whole + 3 * stack.width  # with the embedding's
+        kept += recomputed * products * (run.policy == "selective")
+        kept += recomputed * stack.width * (not run.offload_activations)
+        offloaded += recomputed * stack.width * run.offload_activations
+        gradients = (2 + 2 * run.widens) * stack.hidden + 4 * stack.width
+        working = max(working, whole * bool(recomputed) + gradients)
+    token = run.tokens * run.itemsize
+    return kept * token, working * token, offloaded * token
+
+
+def _logits(model: Model, run: Settings) -> float:
+    """The loss, and the gradients of the vocabulary's tables."""
+    vocabulary, table = model.decoder.vocabulary, model.projection_parameters
+    if not run.fused_loss:  # the log-probabilities, and two gradients of them
+        return 12 * run.tokens * vocabulary
+    chunk = min(run.tokens, LOSS_CHUNK_TOKENS["cuda" if run.on_gpu else "cpu"]) * vocabulary
+    logits = chunk * (4 if run.widens else run.itemsize) + chunk * 8 * run.on_gpu
+    return table * 4 + max(logits + table * 4 * run.widens, table * run.itemsize)
+
+
+def _gathered(model: Model, run: Settings) -> float:
+    """Whole weights in the compute type, and whole gradients on their way to the shards."""
+    *layers, root = model.units
+    largest = max(layers, default=0)
+    weights = root + (2 * largest if run.reshard else sum(layers))  # the next is prefetched
+    return run.itemsize * (weights + 3 * largest)
+
+
+def _whole(parts: dict[str, float]) -> dict[str, int]:
+    return {name: round(size) for name, size in parts.items() if size}

@@ -1,0 +1,83 @@
+"""What the planner needs to know of a run."""
+
+from dataclasses import dataclass
+
+USUAL_LENGTH = 32  # of a sentence, in tokens
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The encoder or the decoder."""
+
+    layers: int
+    width: int
+    hidden: int  # the width of the feed-forward block
+    heads: int
+    vocabulary: int
+    source_width: int = 0  # of what a decoder attends to
+
+    @property
+    def attentions(self) -> int:
+        return 2 if self.source_width else 1
+
+    @property
+    def layer_parameters(self) -> int:
+        attention = 2 * self.width**2 + 6 * self.width  # with all its biases, and its norm
+        keys_and_values = 2 * self.width * (self.width + self.source_width)
+        feed_forward = 2 * self.width * self.hidden + self.hidden + 3 * self.width
+        return self.attentions * attention + keys_and_values + feed_forward
+
+
+@dataclass(frozen=True)
+class Model:
+    encoder: Stack
+    decoder: Stack
+    tables: int  # embeddings and output projection: 1 if all are tied, up to 3 if none is
+    hidden_copies: int = 1  # that backward needs: one more for GELU, and one for dropout
+
+    @property
+    def stacks(self) -> tuple[Stack, Stack]:
+        return self.encoder, self.decoder
+
+    @property
+    def projection_parameters(self) -> int:
+        return self.decoder.vocabulary * self.decoder.width
+
+    @property
+    def root_parameters(self) -> int:
+        source = self.encoder.vocabulary * self.encoder.width
+        tables = [self.projection_parameters, source, self.projection_parameters][: self.tables]
+        return sum(tables) + 2 * (self.encoder.width + self.decoder.width)
+
+    @property
+    def units(self) -> list[int]:
+        """The parameters of each layer, and last of the root."""
+        layers = [stack.layer_parameters for stack in self.stacks for _ in range(stack.layers)]
+        return [*layers, self.root_parameters]
+
+    @property
+    def parameters(self) -> int:
+        return sum(self.units)
+
+
+@dataclass(frozen=True)
+class Settings:
+    ranks: int
+    on_gpu: bool
+    tokens: int  # in a rank's batch, on each side
+    length: int  # of its sentences
+    accumulation: int = 1
+    itemsize: int = 4  # of the compute type
+    sharded: bool = True
+    reshard: bool = True
+    offload: bool = False
+    policy: str | None = None  # of recomputation
+    offload_activations: bool = False
+    fused_loss: bool = True
+    ema: bool = False
+    widens: bool = False  # whether 16-bit products go through fp32 kernels
+
+    def recomputed(self, layers: int) -> int:
+        """How many of a stack's layers are."""
+        period = int((self.policy or "").partition(":")[2] or 1)
+        return len(range(0, layers, period)) if self.policy else 0

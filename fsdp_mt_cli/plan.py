@@ -1,0 +1,106 @@
+"""Predict a recipe's memory, and name the fastest settings that fit."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from fsdp_mt.planning.run import USUAL_LENGTH
+from fsdp_mt_cli import train
+from fsdp_mt_cli.arguments import positive
+
+if TYPE_CHECKING:
+    from fairseq_plugins.planner import Plan
+
+_PARTS = (
+    "parameters",
+    "gradients",
+    "adam",
+    "activations",
+    "logits",
+    "gathered",
+    "allocator",
+    "runtime",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    train.add_arguments(parser)
+    add = parser.add_argument
+    add("--ranks", metavar="N", type=positive, help="default: the recipe's world size")
+    add("--device-memory", metavar="GB", type=_bytes, help="plan for GPUs of this size")
+    add("--host-memory", metavar="GB", type=_bytes, help="for each rank")
+    add("--vocab-size", metavar="N", type=positive, help="default: that of task.data")
+    add(
+        "--length",
+        metavar="N",
+        type=positive,
+        default=USUAL_LENGTH,
+        help="of a sentence, in tokens",
+    )
+    add("--json", action="store_true", help="print JSON, in bytes")
+
+
+def _bytes(text: str) -> int:
+    if not text.replace(".", "", 1).isdecimal() or float(text) < 1e-9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of gigabytes")
+    return round(float(text) * 1e9)
+
+
+def run(args: argparse.Namespace) -> None:
+    recipe = train.find_recipe(args.recipe)
+    from fairseq_plugins.planner import make_plan
+    from fairseq_plugins.recipes import compose_recipe
+
+    limits = (args.ranks, args.device_memory, args.host_memory)
+    plan = make_plan(compose_recipe(recipe, args.overrides), *limits, args.vocab_size, args.length)
+    report = _report(plan)
+    print(json.dumps(report, indent=2) if args.json else _text(report))
+
+
+def _report(plan: "Plan") -> dict[str, Any]:
+    def memory(run: Any) -> dict[str, Any]:
+        parts = plan.memory(run)._asdict()
+        return {place: sizes | {"total": sum(sizes.values())} for place, sizes in parts.items()}
+
+    best = plan.fastest()
+    return {
+        "parameters": plan.model.parameters,
+        "ranks": plan.run.ranks,
+        "on_gpu": plan.run.on_gpu,
+        "basis": (
+            "GPU figures are predictions that have not been checked against a GPU."
+            if plan.run.on_gpu
+            else "These are predictions, from a model that was checked on CPU ranks."
+        ),
+        "limits": {"device": plan.device_limit, "host": plan.host_limit},
+        **memory(plan.run),
+        "full_checkpoint": plan.saving(plan.run),
+        "fits": plan.can_save(plan.run),
+        "fastest": best and {"overrides": plan.overrides(best), **memory(best)},
+    }
+
+
+def _text(report: dict[str, Any]) -> str:
+    places = ["device", "host"] if report["on_gpu"] else ["host"]
+
+    def row(title: str, sizes: list[int | None]) -> str:
+        return f"{title:<14}" + "".join(f"{s / 1e9:10.2f}" if s else f"{'-':>10}" for s in sizes)
+
+    kind = "GPUs" if report["on_gpu"] else "CPU ranks"
+    lines = [
+        f"{report['parameters']:,} parameters; {kind}: {report['ranks']}. {report['basis']}\n",
+        f"{'GB a rank':<14}" + "".join(f"{place:>10}" for place in places),
+        *(row(part, [report[place].get(part) for place in places]) for part in (*_PARTS, "total")),
+        row("available", [report["limits"][place] for place in places]) + "\n",
+    ]
+    if size := report["full_checkpoint"]:
+        lines.append(f"Saving a full checkpoint takes {size / 1e9:.2f} GB more on rank 0's host.")
+    lines.append("These settings fit." if report["fits"] else "These settings don't fit.")
+    if not (best := report["fastest"]):
+        lines.append("No others fit either. Add memory, or ranks on more devices.")
+    elif best["overrides"]:
+        sizes = " and ".join(f"{best[p]['total'] / 1e9:.2f} GB on the {p}" for p in places)
+        lines.append(f"The fastest that fit take {sizes}:\n\n    {' '.join(best['overrides'])}")
+    else:
+        lines.append("They are also the fastest that do.")
+    return "\n".join(lines)
