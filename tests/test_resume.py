@@ -245,3 +245,40 @@ def test_a_checkpoint_without_optimizer_state_says_what_is_lost(data, ranks, tmp
     updates, warnings = ranks(2).run(train_and_listen, command)[0]
     assert len(updates) == 2
     assert "has no optimizer state" in warnings
+
+
+def test_without_last_checkpoints_the_newest_is_resumed(data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, "--save-interval-updates 2 --disable-validation")
+    legs = ["--max-update 2", *(f"--no-last-checkpoints --max-update {n}" for n in (6, 8))]
+    assert [len(ranks(1).run(train, f"{command} {leg}")[0]) for leg in legs] == [2, 4, 2]
+
+
+def test_restoring_over_a_runs_own_checkpoints_is_warned_of(mid_epoch, data, ranks, tmp_path):
+    restore = f"--restore-file {mid_epoch[0]}/checkpoint_last.pt --max-update 4"
+    command = flags(data, tmp_path, PLUGIN, OURS, restore)
+    warnings = [ranks(1).run(train_and_listen, command)[0][1] for _ in range(2)]
+    assert ["--continue-once" in text for text in warnings] == [False, True]
+
+
+def test_finetuning_may_change_what_no_shape_shows(mid_epoch, data, ranks, tmp_path):
+    finetune = f"--finetune-from-model {mid_epoch[0]}/checkpoint_last.pt --activation-fn gelu"
+    command = flags(data, tmp_path, PLUGIN, OURS, finetune, "--max-update 1")
+    assert "is relu there and gelu here" in ranks(1).run(train_and_listen, command)[0][1]
+
+
+def test_a_remainder_that_is_to_be_skipped_ends_the_epoch(data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--skip-remainder-batch")
+    ranks(2).run(train, f"{command} --max-update {UPDATES_IN_EPOCH - 2}")
+    ranks(2).run(train, f"{command} --max-update {UPDATES_IN_EPOCH - 1} --update-freq 3")
+    assert load(tmp_path)["extra_state"]["train_iterator"]["epoch"] == 2
+
+
+def test_steps_that_were_counted_by_group_as_in_apex_resume(data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS)
+    unbroken = ranks(2).run(train, f"{command} --no-save")[0]
+    ranks(2).run(train, f"{command} --max-update 3")
+    state = load(tmp_path)
+    (step,) = {each.pop("step") for each in state["last_optimizer_state"]["state"].values()}
+    state["last_optimizer_state"]["param_groups"][0].update(step=step, bias_correction=True)
+    torch.save(state, tmp_path / "checkpoint_last.pt")
+    assert ranks(2).run(train, command)[0] == unbroken[3:]

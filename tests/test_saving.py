@@ -225,3 +225,16 @@ def test_the_keep_flags_leave_what_stock_fairseq_leaves(kind, data, ranks, stock
     assert len(names("stock", ".pt")) > 6
     assert names("ours", ".pt") == names("stock", ".pt")
     assert names("ours", ".shards") == (names("stock", ".pt") if kind else [])
+
+
+def test_a_run_that_starts_from_links_leaves_their_targets_alone(data, ranks, tmp_path):
+    source, folder = tmp_path / "source", tmp_path / "linked"
+    ranks(2).run(train, flags(data, source, *EVERY_UPDATE, SHARDED, "--max-update 1"))
+    before = contents(source)
+    folder.mkdir()
+    for path in source.iterdir():
+        (folder / path.name).symlink_to(path)
+
+    command = flags(data, folder, *EVERY_UPDATE, SHARDED, "--keep-interval-updates 1")
+    assert len(ranks(2).run(train, command)[0]) == 4
+    assert contents(source) == before

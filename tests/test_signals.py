@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -81,3 +82,32 @@ def test_a_signalled_run_saves_and_resumes(launcher, number, whom, kind, data, r
     after = ranks(2).run(train, flags(data, tmp_path / "a", *options, until))[0]
     assert before + after == ranks(2).run(train, flags(data, tmp_path / "b", *options, until))[0]
     assert_same_bits(tmp_path / "a", tmp_path / "b")
+
+
+def train_until_signalled(command, update):
+    from fairseq.tasks import FairseqTask
+
+    step = FairseqTask.train_step
+
+    def signalled_step(task, **arguments):
+        if arguments["update_num"] == update - 1:
+            signal.raise_signal(signal.SIGUSR1)
+        return step(task, **arguments)
+
+    with mock.patch.object(FairseqTask, "train_step", signalled_step):
+        return train(command)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--lr-scheduler reduce_lr_on_plateau --lr-threshold 0.9 --save-interval 2 --update-freq 15",
+        "--lr 0 --validate-interval-updates 2 --patience 2 --max-update 20",
+    ],
+)
+def test_a_validation_after_the_signal_is_not_forgotten(options, data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, "--max-update 7", options)
+    unbroken = ranks(1).run(train, f"{command} --no-save")[0]
+    before = ranks(1).run(train_until_signalled, command, 2)[0]
+    assert len(before) == 2
+    assert before + ranks(1).run(train, command)[0] == unbroken

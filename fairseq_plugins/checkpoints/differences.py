@@ -1,5 +1,6 @@
 """What tells a checkpoint's model from the one that is to take it over."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -9,6 +10,8 @@ from fairseq.data import Dictionary
 
 from fairseq_plugins.checkpoints.stored_config import plain, stored_options
 from fairseq_plugins.models.flat_options import flatten
+
+logger = logging.getLogger(__name__)
 
 # Many of these leave every shape as it is, so the weights would load and mean something else.
 _ARCHITECTURE = re.compile(
@@ -34,8 +37,11 @@ def vocabulary_of(task: Any) -> dict[str, list[str]]:
 
 
 def differences(state: Mapping[str, Any], cfg: Any, task: Any, is_new_run: bool) -> list[str]:
-    """A new run, as in finetuning, may untie weights and give its tokens new meanings."""
+    """A new run, as in finetuning, may use the weights in another way, as long as they fit."""
     found = list(_architecture(stored_options(state, "model"), plain(cfg.model), is_new_run))
+    if is_new_run and found:
+        logger.warning("The checkpoint was trained with other options: %s", " ".join(found))
+        found = []
     symbols = dict(state.get("task_state") or {})
     if not is_new_run:
         symbols |= state.get("fsdp_mt", {}).get("vocabulary", {})

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
+from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
 from fairseq_plugins.tasks.config import flag
 from fairseq_plugins.training.pipeline_options import is_pipelined, pipeline_problems
@@ -49,8 +50,6 @@ def check_run(cfg: Any) -> None:
 
     if fsdp_options(cfg).recompute_policy:
         _set(cfg.model, "checkpoint_activations", True)
-    if cfg.distributed_training.cpu_offload and _get(cfg.optimizer, "_name") == "adam":
-        _set(cfg.optimizer, "use_old_adam", True)  # apex's can't step host tensors
 
 
 def _basics(cfg: Any) -> Iterator[str]:
@@ -132,6 +131,10 @@ def _checkpoints(cfg: Any) -> Iterator[str]:
         option, path = source
         if not (path.is_file() or has_stock_shards(path)):
             yield f"{flag(option)} {path} does not exist. Check the path."
+    elif feature := stock_only_feature(cfg):
+        own = SaveDir(saving)
+        if own.checkpoints() and own.last not in own.checkpoints():
+            yield f"{own.last} is missing, so {feature} would start afresh. Add --restore-file."
     resets = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
     clashing = [flag(name) for name in resets if saving[name]]
     clashing += ["--restore-file"] * (saving.restore_file != "checkpoint_last.pt")

@@ -72,6 +72,8 @@ def restore(
     else:
         local = read_all(saved)
     counters = local.pop("counters", {})
+    if "param_groups" in local and "state" in local:
+        _adapt_groups(local, trainer.optimizer.param_groups)
     try:
         trainer.optimizer.load_state_dict(local, overrides)
     except ValueError as error:
@@ -87,6 +89,19 @@ def restore(
             {key: counters[name][key] for key in _COUNTERS[name] if name in counters}
         )
     trainer.set_num_updates(history["num_updates"])
+
+
+def _adapt_groups(saved: dict[str, Any], groups: list[dict[str, Any]]) -> None:
+    """apex's Adam has options of its own, and counts steps by group and not by parameter."""
+    for group, live in zip(saved["param_groups"], groups, strict=False):
+        states = [saved["state"][number] for number in group["params"] if number in saved["state"]]
+        if "bias_correction" in group and "step" in group:
+            step = group.pop("step")
+            for state in states:
+                state["step"] = step
+        if "bias_correction" in live:
+            group["step"] = max((int(state.get("step", 0)) for state in states), default=0)
+        group.update({key: value for key, value in live.items() if key not in group})
 
 
 def _layout(trainer: "Trainer") -> Layout:

@@ -76,13 +76,14 @@ def iterator_at(state: Mapping[str, Any], trainer: "Trainer", **options: Any) ->
         logger.info("The batches have changed. Epoch %d goes on with its unseen samples.", epoch)
         before, done = samples["seen"], 0
         batches = _own_batches(iterator, shuffle, before, trainer)
-    if done >= len(batches):
+    frequencies = trainer.cfg.optimization.update_freq
+    frequency = frequencies[min(epoch, len(frequencies)) - 1]
+    if len(batches) - done < (frequency if trainer.cfg.optimization.skip_remainder_batch else 1):
         return trainer.get_train_iterator(epoch + 1, load_dataset=True, **options)
 
     # The loop's counter is only for show, but it must start at a whole number of updates.
-    frequencies = trainer.cfg.optimization.update_freq
     shown = max(0, len(iterator) - len(batches) + done)
-    shown -= shown % frequencies[min(epoch, len(frequencies)) - 1]
+    shown -= shown % frequency
     _serve(iterator, batches[done:], shuffle, shown)
     iterator._leg = _Leg(epoch, before, batches, done - shown)
     return iterator

@@ -94,7 +94,8 @@ def restore_weights(trainer: "Trainer", state: _State, path: Path, is_new_run: b
         raise CheckpointError(
             f"Can't resume from {path}, which is for another model:\n"
             + "".join(f"  {problem}\n" for problem in problems)
-            + "Restore the options and data that it was trained with, or choose another --save-dir."
+            + "Restore the options and data that it was trained with"
+            + ("." if is_new_run else ", or choose another --save-dir.")
         )
 
     trainer._optim_history = state.get("optimizer_history") or []

@@ -46,7 +46,16 @@ def start_or_resume(cfg: Any, trainer: "Trainer", **options: Any) -> tuple[Any, 
         return None, _first_epoch(trainer, options)
 
     start, (option, path) = time.monotonic(), source or (None, None)
-    path, state = (path, resume.read_together(path, group)) if path else _newest(folder, own, group)
+    if option == "restore_file" and own and path not in own and group.rank() == 0:
+        logger.warning(
+            "--restore-file starts from %s again, and will overwrite the checkpoints in %s. A "
+            "command that resumes itself takes --continue-once or --finetune-from-model instead.",
+            *(path, folder.path),
+        )
+    if path:
+        state = resume.read_together(path, group)
+    else:
+        path, state = _newest(folder, own, group, is_last_newest=not cfg.no_last_checkpoints)
     if option == "finetune_from_model":
         logger.info("Finetuning the weights of %s. Everything else starts afresh.", path)
         resume.restore_weights(trainer, state, path, is_new_run=True)
@@ -74,15 +83,18 @@ def _first_epoch(trainer: "Trainer", options: dict[str, Any]) -> Any:
     return iterator
 
 
-def _newest(folder: SaveDir, paths: list[Path], group: Any) -> tuple[Path, dict[str, Any]]:
+def _newest(
+    folder: SaveDir, paths: list[Path], group: Any, is_last_newest: bool
+) -> tuple[Path, dict[str, Any]]:
     """The last checkpoint, or else the newest of the others that is whole."""
-    problems = [] if folder.last in paths else [f"{folder.last} is missing."]
-    remaining = sorted(paths, key=folder.last.__eq__)
+    problems = [f"{folder.last} is missing."] * (is_last_newest and folder.last not in paths)
+    remaining, is_sorted = sorted(paths, key=folder.last.__eq__), False
     while remaining:
-        if problems and len(problems) == 1:
+        if (problems or not is_last_newest) and not is_sorted:
             ages = list(map(_age, remaining)) if group.rank() == 0 else None
             ages = collectives.all_gather_objects(ages, group)[0]
             remaining = [path for _, path in sorted(zip(ages or (), remaining, strict=True))]
+            is_sorted = True
         path = remaining.pop()
         try:
             state = resume.read_together(path, group)

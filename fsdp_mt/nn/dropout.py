@@ -64,7 +64,7 @@ def _draw_on_cpu(x: torch.Tensor, dropped: int) -> _Mask:
 
 
 def _draw_on_cuda(x: torch.Tensor, dropped: int) -> _Mask:
-    """The generator's state is a seed and an offset on the host, so reading it waits for nothing."""
+    """The generator's state is on the host, so reading it waits for nothing."""
     state, shape, dtype, device = torch.cuda.get_rng_state(x.device), x.shape, x.dtype, x.device
 
     def draw(generator: torch.Generator | None) -> torch.Tensor:

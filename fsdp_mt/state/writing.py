@@ -66,6 +66,7 @@ def _commit(index: dict[str, Any], paths: Sequence[Path], draft: Path) -> None:
 
 
 def _link_shards(names: Sequence[str], draft: Path, folder: Path) -> None:
+    _make_our_own(folder)
     folder.mkdir(exist_ok=True)
     for name in names:
         try:
@@ -78,11 +79,22 @@ def _link_shards(names: Sequence[str], draft: Path, folder: Path) -> None:
 
 def _remove_shards(path: Path, keep: Sequence[str]) -> None:
     folder = shards.folder_of(path)
+    _make_our_own(folder)
     for shard in folder.glob("*-rank*.pt"):
         if shard.name not in keep:
             shard.unlink()
     with contextlib.suppress(OSError):  # unless it is empty
         folder.rmdir()
+
+
+def _make_our_own(folder: Path) -> None:
+    """Turn a link to another run's shards into a folder of links, so that those stay untouched."""
+    if folder.is_symlink():
+        targets = list(folder.resolve().glob("*"))
+        folder.unlink()
+        folder.mkdir()
+        for target in targets:
+            (folder / target.name).symlink_to(target)
 
 
 @contextlib.contextmanager
