@@ -1,118 +1,91 @@
 """Translates raw text with nothing but a checkpoint."""
 
 import argparse
-import itertools
 import logging
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
-from fairseq import utils
-from fairseq.dataclass.configs import GenerationConfig
 from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoint_files import find_checkpoint, read_checkpoint
 from fairseq_plugins.checkpoints.stored_config import disarm
+from fairseq_plugins.decoding import Found, Job
 from fairseq_plugins.tasks.config import to_stock_args
 from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
-from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.errors import CheckpointError
+from fsdp_mt.errors import CheckpointError, OptionError
 
 logger = logging.getLogger(__name__)
 
-_BATCH_TOKENS = 3200  # of the source
-_LENGTH_STEP = 32
-_MOST_GROWTH = 3  # from source to translation, in tokens
-
 
 class Translator:
-    """A trained model, on the GPU if there is one."""
+    """A trained model, on the GPU if there is one.
 
-    def __init__(self, model: Path, trust_checkpoint: bool = False) -> None:
-        path = find_checkpoint(model)
+    Args:
+        model: a checkpoint, or a save directory for its best one.
+        trust_checkpoint: load it even if it holds pickled objects, which can run any code.
+
+    Attributes:
+        languages: those that it has tokens for.
+        pairs: the directions that it was trained on.
+    """
+
+    def __init__(self, model: str | Path, trust_checkpoint: bool = False) -> None:
+        path = find_checkpoint(Path(model))
         state = read_checkpoint(path, trust=trust_checkpoint)
         disarm(state, path)
-        self._task_state = state.get("task_state") or {}
-        if "language_settings" not in self._task_state:
+        task_state = state.get("task_state") or {}
+        if "language_settings" not in task_state:
             raise CheckpointError(
                 f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
                 "fsdp_translation. Decode it with fairseq-generate and --user-dir."
             )
-        self.pairs = parse_pairs(",".join(self._task_state["language_settings"]["lang_pairs"]))
-        subword_model = self._task_state["subword_model"]
-        self._subwords = Subwords(subword_model) if subword_model else None
-        if self._subwords is None:
+        trained = task_state.get("directions") or task_state["language_settings"]["lang_pairs"]
+        self.pairs = parse_pairs(",".join(trained))
+        cfg = inference_config(source_lang=self.pairs[0].source, target_lang=self.pairs[0].target)
+        self._task = FsdpTranslationTask.from_state(to_stock_args(cfg), task_state)
+        self.languages: list[str] = list(self._task.langs)
+        self._reported: set[Pair] = set()
+        if self._task.subwords is None:
             logger.warning(
                 "The model has no subword model, so text must be tokenized as its data was."
             )
 
         options = state["cfg"]["model"]
         options = options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)
-        self._model = self.task(self.pairs[0]).build_model(options, from_checkpoint=True)
+        self._model = self._task.build_model(options, from_checkpoint=True)
         self._model.load_state_dict(state["model"])
         self._model.make_generation_fast_()
-        if torch.cuda.is_available():
-            self._model.cuda()
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._model.to(self._device)
 
     def task(self, pair: Pair) -> FsdpTranslationTask:
         """The task for one direction. Raises if the model doesn't know a language."""
-        cfg = inference_config(source_lang=pair.source, target_lang=pair.target)
-        return FsdpTranslationTask.from_state(to_stock_args(cfg), self._task_state)
+        return self._task.for_direction(pair)
 
     @torch.no_grad()
-    def translate(self, lines: Sequence[str], pair: Pair, beam: int) -> list[str]:
-        """One translation for each line, in order. An empty line stays empty."""
-        task = self.task(pair)
-        search = GenerationConfig(beam=beam)
-        generator = task.build_generator([self._model], search)
-        parts = list(self._encode(lines, task))
-        dataset = task.build_dataset_for_inference(
-            [tokens for _, tokens in parts], [len(tokens) for _, tokens in parts]
-        )
+    def translate(self, lines: Iterable[str], pair: Pair | str, beam: int = 5) -> list[str]:
+        """One translation for each line, in order. An empty line stays empty.
 
-        best: dict[int, list[int]] = {}
-        for longest, batch in _by_length([len(tokens) for _, tokens in parts]):
-            generator.max_len_b = _MOST_GROWTH * longest
-            sample = dataset.collater([dataset[index] for index in batch])
-            if torch.cuda.is_available():
-                sample = utils.move_to_cuda(sample)
-            found = task.inference_step(generator, [self._model], sample)
-            for index, hypotheses in zip(sample["id"].tolist(), found, strict=True):
-                best[index] = hypotheses[0]["tokens"].tolist()
+        Args:
+            pair: the direction, like "en-de".
+        """
+        if isinstance(lines, str):
+            raise TypeError("translate takes a list of lines, not one string. Pass [text].")
+        if beam < 1:
+            raise OptionError(f"The beam must be at least 1, not {beam}.")
+        if isinstance(pair, str):
+            pair, *more = parse_pairs(pair)
+            if more:
+                raise OptionError(f"translate takes one direction, not {1 + len(more)}.")
+        job = Job(self.task(pair), list(lines), self._model, {"beam": beam})
+        if pair not in self.pairs and pair not in self._reported:
+            self._reported.add(pair)
+            trained = ", ".join(map(str, self.pairs))
+            logger.warning("The model was trained on %s, but not on %s.", trained, pair)
 
-        outputs: list[list[str]] = [[] for _ in lines]
-        for index, (line_number, _) in enumerate(parts):
-            words = [n for n in best[index] if n not in generator.symbols_to_strip_from_output]
-            outputs[line_number] += [task.target_dictionary[number] for number in words]
-        decode = self._subwords.decode if self._subwords else " ".join
-        return [decode(pieces) for pieces in outputs]
-
-    def _encode(self, lines: Sequence[str], task: Any) -> Iterator[tuple[int, torch.Tensor]]:
-        """Each line's number and tokens, in several parts if it is too long for the model."""
-        dictionary = task.source_dictionary
-        limit = self._model.encoder.max_positions() - 2  # for the language token and EOS
-        split = self._subwords.encode(lines) if self._subwords else [line.split() for line in lines]
-        for number, pieces in enumerate(split):
-            if len(pieces) > limit:
-                logger.warning(
-                    "%r... has %d tokens, and the model takes %d. It is translated in parts.",
-                    *(lines[number][:30], len(pieces), limit),
-                )
-            for start in range(0, len(pieces), limit):
-                tokens = map(dictionary.index, pieces[start : start + limit])
-                yield number, torch.tensor([*tokens, dictionary.eos()])
-
-
-def _by_length(lengths: list[int]) -> Iterator[tuple[int, list[int]]]:
-    """Batches, each with its lengths' upper bound, which for a line is the same in any company."""
-
-    def bound(index: int) -> int:
-        return math.ceil(lengths[index] / _LENGTH_STEP) * _LENGTH_STEP
-
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    for longest, group in itertools.groupby(order, bound):
-        while batch := list(itertools.islice(group, max(1, _BATCH_TOKENS // longest))):
-            yield longest, batch
+        found: Found = {}
+        for batch in job.batches():
+            found |= job.decode(batch, self._model, self._device)
+        return job.lines(found)

@@ -22,10 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from fairseq_plugins.translator import Translator
 
     translator, pair = Translator(args.model, args.trust_checkpoint), Pair(args.source, args.target)
-    translator.task(pair)  # refuses an unknown language before any input is awaited
-    if pair not in translator.pairs:
-        trained = ", ".join(map(str, translator.pairs))
-        print(f"fsdp-mt: The model was trained on {trained}, but not on {pair}.", file=sys.stderr)
+    translator.translate([], pair)  # reports on the languages before any input is awaited
 
     lines = decode_lines(io.FileIO(sys.stdin.fileno(), closefd=False), "the input")
     at_once = 1 if sys.stdin.isatty() else _LINES_AT_ONCE

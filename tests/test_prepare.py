@@ -134,6 +134,17 @@ def test_it_takes_a_subword_model_and_several_corpora(prepared, corpus, tmp_path
     ]
 
 
+def test_validating_on_the_training_text_keeps_it_and_warns(tmp_path, capsys, caplog):
+    write(tmp_path, train_en=["a", "b", "c"], train_de=["x", "y", "z"])
+    write(tmp_path, test_en=["c"], test_de=["z"])
+    prepare(tmp_path, f"--valid={tmp_path}/train", f"--test={tmp_path}/test")
+    assert binarized(tmp_path / "out", "train", "en") == ["a", "b"]
+    (warning,) = json.loads((tmp_path / "out/report.json").read_text())["warnings"]
+    assert "Every training pair of en-de has a sentence that is also in valid" in warning
+    assert warning in capsys.readouterr().out
+    assert warning in caplog.text
+
+
 @pytest.mark.parametrize(
     ("german", "options", "message"),
     [

@@ -40,6 +40,11 @@ def test_the_checks_before_launch(options, message, data, tmp_path):
         ("--freeze .", "matches every parameter"),
         ("--adam-betas 0.9", "takes two numbers"),
         ("--lr 1e30 --clip-norm 0", "is not finite"),
+        ("--eval-bleu", "has none of valid for en-de, en-fr"),
+        ("--best-checkpoint-metric chrf", "needs --eval-bleu"),
+        ("--eval-bleu --best-checkpoint-metric bleu_en-de", "Add --maximize-best-checkpoint"),
+        ("--eval-bleu --best-checkpoint-metric blue", "Did you mean bleu?"),
+        ("--eval-bleu --best-checkpoint-metric chrf_en-it", "is not in the validation log"),
     ],
 )
 def test_the_checks_that_need_the_model(options, message, data, ranks, tmp_path):

@@ -19,7 +19,9 @@ def option_strings(task_name):
 
 
 def test_it_takes_every_flag_of_the_stock_task_with_its_default():
-    assert option_strings("fsdp_translation") == option_strings("translation_multi_simple_epoch")
+    own = {"--eval-bleu": False, "--eval-bleu-args": None}
+    stock = option_strings("translation_multi_simple_epoch")
+    assert option_strings("fsdp_translation") == stock | own
 
 
 def batches(command):
@@ -53,6 +55,12 @@ def test_it_makes_the_batches_of_the_stock_task(options, data, stock):
     torch.testing.assert_close(batches(f"{command} --task fsdp_translation {PLUGIN}"), expected)
 
 
+def test_directions_that_share_a_corpus_keep_their_own_language_tokens(data):
+    command = f"{data} --task fsdp_translation {PLUGIN} --lang-pairs en-de,de-en --decoder-langtok"
+    shared = batches(f"{command} --enable-reservsed-directions-shared-datasets")
+    torch.testing.assert_close(shared, batches(command))
+
+
 def test_without_lang_pairs_it_takes_all_that_the_data_has(data):
     command = f"{data} --task fsdp_translation {PLUGIN} --decoder-langtok"
     torch.testing.assert_close(batches(command), batches(f"{command} --lang-pairs en-de,en-fr"))
@@ -63,6 +71,10 @@ def test_without_lang_pairs_it_takes_all_that_the_data_has(data):
     [
         ("--sampling-method warm", "--sampling-method can't be 'warm'"),
         ("--sampling-weights print(1)", "takes a Python dictionary"),
+        ("""--eval-bleu-args '{"baem": 2}'""", "no 'baem'. Did you mean beam"),
+        ("""--eval-bleu-args '{"beam": 0}'""", "beam must be at least 1"),
+        ("""--eval-bleu-args '{"beam": true}'""", "beam takes int"),
+        ("--eval-bleu-args beam=2", "takes a Python dictionary"),
         ("--lang-pairs en_de", "not a language pair"),
         ("--langs en,de", "en-fr contains languages that are not in the language dictionary"),
     ],

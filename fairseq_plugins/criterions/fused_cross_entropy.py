@@ -12,6 +12,9 @@ from fairseq.criterions.label_smoothed_cross_entropy import (
 from fsdp_mt.errors import OptionError
 from fsdp_mt.nn.loss import projected_cross_entropy
 
+# Under this key, a sample may hold a function to call with its sentences' losses, (batch).
+LOSS_RECEIVER = "receive_losses"
+
 
 @register_criterion(
     "fused_label_smoothed_cross_entropy", dataclass=LabelSmoothedCrossEntropyCriterionConfig
@@ -44,6 +47,9 @@ class FusedLabelSmoothedCrossEntropy(LabelSmoothedCrossEntropyCriterion):
         )
 
         sentences = sample["target"].size(0)
+        if LOSS_RECEIVER in sample:
+            losses = loss.by_token.new_zeros(counted.numel()).index_copy_(0, rows, loss.by_token)
+            sample[LOSS_RECEIVER](losses.view(sentences, -1).sum(dim=1))
         sample_size = sentences if self.sentence_avg else sample["ntokens"]
         log = {
             "loss": loss.smoothed.detach(),

@@ -7,17 +7,25 @@ in `_fsdp_mt_hook`.
 import sys
 from typing import Any
 
-from fairseq import checkpoint_utils, optim, options, trainer
+from fairseq import checkpoint_utils, optim, options, tasks, trainer
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import distributed_fairseq_model
 from fairseq.modules import checkpoint_activations, layer_drop
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+from fairseq.tasks.translation import TranslationTask
 
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.optim.cpu_adam import CpuAdam
-from fairseq_plugins.patches import cpu_ranks, encoder_layer, flags, loading, trainer_choice
+from fairseq_plugins.patches import (
+    cpu_ranks,
+    encoder_layer,
+    flags,
+    generation,
+    loading,
+    trainer_choice,
+)
 from fairseq_plugins.training import launch, sharded
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 
@@ -39,6 +47,8 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (layer_drop, "LayerDropModuleList", KeyedLayerDrop),
     (TransformerEncoderLayerBase, "__init__", encoder_layer.init_without_copies),
     (TransformerEncoderLayerBase, "_load_from_state_dict", encoder_layer.load_without_copies),
+    (tasks, "setup_task", generation.setup_task),
+    (TranslationTask, "_inference_with_bleu", generation.inference_with_bleu),
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),
 ]
 

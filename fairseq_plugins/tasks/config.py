@@ -1,6 +1,9 @@
 """The options of `fsdp_translation`: those of `translation_multi_simple_epoch`, as a dataclass."""
 
 import ast
+import contextlib
+import json
+import math
 import os
 from argparse import Namespace
 from dataclasses import dataclass, field
@@ -8,9 +11,10 @@ from pathlib import Path
 from typing import Any, Optional
 
 from fairseq.dataclass import FairseqDataclass
+from fairseq.dataclass.configs import GenerationConfig
 from omegaconf import II, OmegaConf
 
-from fsdp_mt.errors import OptionError
+from fsdp_mt.errors import OptionError, suggest
 
 
 def _option(default: Any, text: str, **metadata: str) -> Any:
@@ -61,6 +65,9 @@ class FsdpTranslationConfig(FairseqDataclass):
     left_pad_target: Any = _option("False", "pad targets on the left: True or False")
     load_alignments: bool = _option(False, "load word alignments with the data")
 
+    eval_bleu: bool = _option(False, "add each direction's BLEU and chrF to validation")
+    eval_bleu_args: Any = _option(None, 'its search, like {"beam": 4, "lenpen": 0.6}')
+
     seed: int = II("common.seed")
     dataset_impl: Any = II("dataset.dataset_impl")
     train_subset: str = II("dataset.train_subset")
@@ -71,6 +78,26 @@ _CHOICES = {
     "encoder_langtok": (None, "src", "tgt"),
     "lang_tok_style": ("multilingual", "mbart"),
     "sampling_method": ("concat", "uniform", "temperature", "RoundRobin"),
+}
+
+# The options of fairseq's search that --eval-bleu-args takes, each with its least value.
+_SEARCH = {
+    "beam": 1,
+    "lenpen": -math.inf,
+    "unkpen": -math.inf,
+    "unnormalized": False,
+    "min_len": 0,
+    "max_len_a": 0,
+    "max_len_b": 0,
+    "match_source_len": False,
+    "no_repeat_ngram_size": 0,
+    "temperature": 0,
+    "sampling": False,
+    "sampling_topk": -1,
+    "sampling_topp": -1,
+    "diverse_beam_groups": -1,
+    "diverse_beam_strength": 0,
+    "diversity_rate": -1,
 }
 
 
@@ -100,7 +127,29 @@ def to_stock_args(cfg: Any) -> Namespace:
         raise OptionError(
             f"--sampling-temperature must be above 0, not {args.sampling_temperature}."
         )
+    args.eval_bleu_args = _search(getattr(args, "eval_bleu_args", None))
     return args
+
+
+def _search(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    search = _literal("eval_bleu_args", value, dict) or {}
+    for name, given in search.items():
+        if name not in _SEARCH:
+            raise OptionError(
+                f"--eval-bleu-args has no {name!r}.{suggest(str(name), _SEARCH)} It takes "
+                f"{', '.join(_SEARCH)}."
+            )
+        kind = GenerationConfig.__annotations__[name]
+        if type(given) not in ((int, float) if kind is float else (kind,)):
+            raise OptionError(f"In --eval-bleu-args, {name} takes {kind.__name__}, not {given!r}.")
+        if given < _SEARCH[name]:
+            raise OptionError(
+                f"In --eval-bleu-args, {name} must be at least {_SEARCH[name]}, not {given}."
+            )
+    return search
 
 
 def flag(name: str) -> str:

@@ -1,8 +1,11 @@
 """The task `fsdp_translation`."""
 
 import argparse
+import copy
+import functools
 import logging
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +18,22 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 from fairseq_plugins.checkpoint_files import read_checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
+from fairseq_plugins.tasks.directions import DirectionLog
+from fairseq_plugins.tasks.language_settings import (
+    LANGUAGE_SETTINGS,
+    TOKEN_SETTINGS,
+    adopt,
+    stored_settings,
+)
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
-from fsdp_mt.corpus.pairs import parse_pairs
+from fsdp_mt.corpus.pairs import Pair, parse_pairs
+from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
 
 logger = logging.getLogger(__name__)
 
-# The options that say how a trained model must be fed.
-_LANGUAGE_SETTINGS = (
-    "lang_pairs",
-    "langs",
-    "encoder_langtok",
-    "decoder_langtok",
-    "lang_tok_style",
-    "lang_tok_replacing_bos_eos",
-    "langtoks",
-    "langtoks_specs",
-)
+# The tokens of the encoder and the decoder with which a text looks the same on either side.
+_REVERSIBLE = ((None, None), ("src", "tgt"))
 
 
 @register_task("fsdp_translation", dataclass=FsdpTranslationConfig)
@@ -42,6 +44,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     """
 
     subword_model: bytes | None = None
+    direction_log: DirectionLog | None = None  # once there is a criterion
 
     @classmethod
     def add_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -51,11 +54,13 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     def setup_task(cls, cfg: Any, **kwargs: Any) -> "FsdpTranslationTask":
         args = to_stock_args(cfg)
         if args.path:  # fairseq-generate or fairseq-interactive
-            state = read_checkpoint(args.path.split(os.pathsep)[0], None).get("task_state") or {}
-            if "language_settings" in state:
-                task = cls.from_state(args, state)
-                task.check_data(Path(args.data.split(os.pathsep)[0]))
+            state = read_checkpoint(args.path.split(os.pathsep)[0], None)
+            if "language_settings" in (state.get("task_state") or {}):
+                named = args.fixed_dictionary or args.source_dict
+                task = cls.from_state(args, state["task_state"])
+                task.check_data(Path(args.data.split(os.pathsep)[0]), named)
                 return task
+            adopt(args, stored_settings(state))
 
         folders = [Path(folder) for folder in args.data.split(os.pathsep)]
         if args.lang_pairs is None:
@@ -82,6 +87,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             ) from error
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
             logger.warning("No token names the target language. Add --decoder-langtok.")
+        if any(tuple(specs) not in _REVERSIBLE for specs in args.langtoks.values()):
+            # fairseq would give the reverse direction the first one's language tokens too.
+            args.enable_reservsed_directions_shared_datasets = False
         if (folders[0] / SUBWORD_MODEL).is_file():
             task.subword_model = (folders[0] / SUBWORD_MODEL).read_bytes()
         return task
@@ -90,31 +98,76 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     def from_state(cls, args: argparse.Namespace, state: dict[str, Any]) -> "FsdpTranslationTask":
         """A task that translates `args.source_lang` into `args.target_lang`, and reads no file."""
         settings = state["language_settings"]
-        defaults = vars(to_stock_args(inference_config()))
-        for name in set(_LANGUAGE_SETTINGS) - {"lang_pairs", "langtoks"}:
-            if getattr(args, name) not in (defaults[name], settings[name]):
-                raise OptionError(
-                    f"{flag(name)} is {getattr(args, name)}, but the model was trained with "
-                    f"{settings[name]}. Leave the flag out: the checkpoint has the settings."
-                )
-        for language in (args.source_lang, args.target_lang):
-            if language not in settings["langs"]:
-                problem = f"has no language {language!r}" if language else "needs -s and -t"
-                raise OptionError(f"The model {problem}. It knows {', '.join(settings['langs'])}.")
-
-        vars(args).update(settings, source_dict=SRC_DICT_NAME, target_dict=TGT_DICT_NAME)
-        dictionaries = {
-            SRC_DICT_NAME: _dictionary(state["source_symbols"]),
-            TGT_DICT_NAME: _dictionary(state["target_symbols"]),
-        }
-        task = cls(args, settings["langs"], dictionaries, training=False)
+        adopt(args, settings)
+        _check_languages((args.source_lang, args.target_lang), settings["langs"])
+        source, target = (_dictionary(state[f"{side}_symbols"]) for side in ("source", "target"))
+        task = cls._for_decoding(args, settings["langs"], source, target)
         task.subword_model = state["subword_model"]
         return task
 
-    def check_data(self, folder: Path) -> None:
+    def for_direction(self, pair: Pair) -> "FsdpTranslationTask":
+        """A task that translates in one direction, and shares this one's vocabulary."""
+        _check_languages(pair, self.langs)
+        args = copy.copy(self.args)
+        args.source_lang, args.target_lang = pair
+        task = self._for_decoding(args, self.langs, self.source_dictionary, self.target_dictionary)
+        task.subword_model, task.subwords = self.subword_model, self.subwords
+        return task
+
+    @classmethod
+    def _for_decoding(
+        cls, args: argparse.Namespace, langs: list[str], source: Dictionary, target: Dictionary
+    ) -> "FsdpTranslationTask":
+        args.source_dict, args.target_dict = SRC_DICT_NAME, TGT_DICT_NAME
+        return cls(args, langs, {SRC_DICT_NAME: source, TGT_DICT_NAME: target}, training=False)
+
+    @functools.cached_property
+    def subwords(self) -> Subwords | None:
+        return Subwords(self.subword_model) if self.subword_model else None
+
+    @property
+    def directions(self) -> list[str]:
+        """Those of the main data, then those that only --extra-data has."""
+        extra = (self.args.extra_lang_pairs or {}).values()
+        names = [*self.args.lang_pairs, *(name for names in extra for name in names.split(","))]
+        return list(dict.fromkeys(name if "-" in name else f"{name}-{name}" for name in names))
+
+    def build_criterion(self, *args: Any, **kwargs: Any) -> Any:
+        criterion = super().build_criterion(*args, **kwargs)
+        if self.training:
+            self.direction_log = DirectionLog(self.directions, criterion, self.target_dictionary)
+        return criterion
+
+    def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
+        super().load_dataset(split, *args, **kwargs)
+        if self.direction_log:
+            keys = getattr(self.datasets[split], "keys", self.lang_pairs)  # like main:en-de
+            self.direction_log.tag(self.datasets[split], (key.split(":")[-1] for key in keys))
+
+    def train_step(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._counted(super().train_step, sample, *args, **kwargs)
+
+    def valid_step(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._counted(super().valid_step, sample, *args, **kwargs)
+
+    def _counted(self, step: Callable[..., Any], sample: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.direction_log is None:
+            return step(sample, *args, **kwargs)
+        return self.direction_log.count(lambda batch: step(batch, *args, **kwargs), sample)
+
+    def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
+        tokens, lengths = super().get_interactive_tokens_and_lengths(lines, encode_fn)
+        if self.subwords and any(self.source_dictionary.unk() in line for line in tokens):
+            logger.warning(
+                "The input has words that are not the model's subwords. For raw text, add --bpe "
+                "sentencepiece --sentencepiece-model DATA/spm.model, or use `fsdp-mt translate`."
+            )
+        return tokens, lengths
+
+    def check_data(self, folder: Path, dictionary: str | None = None) -> None:
         """Refuse binarized data whose numbers mean other words than the model's."""
-        path = folder / f"dict.{self.args.source_lang}.txt"
-        if path.is_file():
+        path = Path(dictionary) if dictionary else folder / f"dict.{self.args.source_lang}.txt"
+        if dictionary or path.is_file():
             symbols = Dictionary.load(str(path)).symbols
             if symbols != self.source_dictionary.symbols[: len(symbols)]:
                 raise DataError(
@@ -122,9 +175,10 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        settings = {name: getattr(self.args, name) for name in _LANGUAGE_SETTINGS}
+        settings = {name: getattr(self.args, name) for name in LANGUAGE_SETTINGS}
         return {
             "language_settings": settings | {"langs": list(self.langs)},
+            "directions": self.directions,
             "source_symbols": self.source_dictionary.symbols,
             "target_symbols": self.target_dictionary.symbols,
             "subword_model": self.subword_model,
@@ -134,6 +188,12 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         """Nothing is restored, but weights that belong to another vocabulary are refused."""
         if problems := list(vocabulary_differences(state_dict, self.state_dict())):
             raise CheckpointError(f"The checkpoint doesn't fit the data. {' '.join(problems)}")
+        settings = {} if self.training else state_dict.get("language_settings", {})
+        for name in TOKEN_SETTINGS:
+            if name in settings and settings[name] != getattr(self.args, name):
+                raise CheckpointError(
+                    f"The models differ in {flag(name)}, so they can't be an ensemble."
+                )
 
 
 def inference_config(**options: Any) -> FsdpTranslationConfig:
@@ -141,6 +201,13 @@ def inference_config(**options: Any) -> FsdpTranslationConfig:
     return FsdpTranslationConfig(
         seed=1, dataset_impl=None, train_subset="train", path=None, **options
     )
+
+
+def _check_languages(wanted: Iterable[str | None], known: list[str]) -> None:
+    for language in wanted:
+        if language not in known:
+            problem = f"has no language {language!r}" if language else "needs -s and -t"
+            raise OptionError(f"The model {problem}. It knows {', '.join(known)}.")
 
 
 def _marks_target(encoder_spec: str | None, decoder_spec: str | None) -> bool:

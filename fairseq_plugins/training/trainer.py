@@ -20,9 +20,13 @@ from omegaconf import OmegaConf
 from fairseq_plugins.checkpoint_files import FORMAT_VERSION
 from fairseq_plugins.checkpoints.differences import vocabulary_of
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training import optimizer_state, resume, saving, signals
+from fairseq_plugins.training.best_metric import check_best_metric
 from fairseq_plugins.training.ema import Ema
+from fairseq_plugins.training.memory import MemoryPeaks
 from fairseq_plugins.training.savers import apply_fsdp_options
+from fairseq_plugins.training.scores import ValidationScores
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.sharding import collectives
 from fsdp_mt.sharding.layout import Layout
@@ -43,6 +47,13 @@ class Trainer(StockTrainer):
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
         self._iterators: dict[str, Any] = {}
         self._was_signalled = False  # on any rank
+        self._memory = MemoryPeaks()
+        self._scores: ValidationScores | None = None
+        self._unscored: str | None = None  # the subset whose validation has just begun
+        if not cfg.dataset.disable_validation:
+            check_best_metric(cfg, task, criterion)
+            if isinstance(task, FsdpTranslationTask) and task.args.eval_bleu:
+                self._scores = ValidationScores(cfg.dataset, task, model)
 
     @metrics.aggregate("train")
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> _Log | None:
@@ -107,13 +118,18 @@ class Trainer(StockTrainer):
                 sample_size += float(size)
 
         signalled = float(signals.was_signalled())
+        peaks = self._memory.table(
+            self.data_parallel_rank, self.data_parallel_world_size, self.cuda
+        )
         if self.data_parallel_world_size > 1:
-            sums = (sample_size, self._local_cumulative_training_time(), signalled)
+            sums = (sample_size, self._local_cumulative_training_time(), signalled, peaks)
             # A dummy batch's log still tells which keys there are to sum.
             logs, sums = self._aggregate_logging_outputs(logs or [log], *sums, ignore=not logs)
-            sample_size, seconds, signalled = map(float, sums)
+            sample_size, seconds, signalled = map(float, sums[:3])
+            peaks = sums[3]
             self._cumulative_training_time = seconds / self.data_parallel_world_size
         self._was_signalled = signalled > 0
+        self._memory.log(peaks)
         return logs, sample_size
 
     @property
@@ -155,10 +171,25 @@ class Trainer(StockTrainer):
             self._tend_gpu_memory()
         return self._reduce_and_log_stats(logs, sample_size, norm)
 
+    def _reduce_and_log_stats(
+        self, logging_outputs: list[_Log], sample_size: float, grad_norm: Any = None
+    ) -> _Log:
+        log = super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
+        # Not in `reduce_metrics`, whose meters are made anew for each step, in quadratic time.
+        if directions := getattr(self.task, "direction_log", None):
+            directions.log(logging_outputs, with_shares=grad_norm is not None)
+        return log
+
+    def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
+        # fairseq's loop has no hook that runs both inside its meters and before it reads them.
+        subset, self._unscored = self._unscored, None
+        if self._scores and subset:
+            self._scores.log(subset, self.get_model(), self.group, self.device)
+        return super().valid_step(sample, raise_oom)
+
     def _tend_gpu_memory(self) -> None:
-        free = self.cuda_env.total_memory_in_GB - torch.cuda.max_memory_allocated() / 2**30
+        free = self.cuda_env.total_memory_in_GB - self._memory.note_gpu() / 2**30
         metrics.log_scalar("gb_free", free, priority=1500, round=1, weight=0)
-        torch.cuda.reset_peak_memory_stats()
         period = self.cfg.common.empty_cache_freq
         if period > 0 and (self.get_num_updates() - 1) % period == 0:
             torch.cuda.empty_cache()
@@ -198,6 +229,7 @@ class Trainer(StockTrainer):
         return self._replace_iterator("train", super().get_train_iterator(*args, **kwargs))
 
     def get_valid_iterator(self, subset: str, *args: Any, **kwargs: Any) -> Any:
+        self._unscored = subset
         return self._replace_iterator(subset, super().get_valid_iterator(subset, *args, **kwargs))
 
     def _replace_iterator(self, split: str, iterator: Any) -> Any:
@@ -237,7 +269,9 @@ class Trainer(StockTrainer):
             "lr_scheduler_state": self.lr_scheduler.state_dict(),
             "num_updates": self.get_num_updates(),
         }
-        extra = {"metrics": metrics.state_dict()}
+        extra: dict[str, Any] = {"metrics": metrics.state_dict()}
+        # Nothing reads these, and the stock --eval-bleu's are arrays, which only pickle can load.
+        extra["metrics"].pop("valid", None)
         extra["previous_training_time"] = self.cumulative_training_time()
         if self._task_uses_ema:
             extra["ema"], extra["ema_fp32_params"] = (

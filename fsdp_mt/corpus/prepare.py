@@ -84,6 +84,7 @@ def _write(splits: Sequence[Split], out: Path, workers: Workers) -> report.Repor
         "vocabulary": len(encoder.symbols),
         "byte_fallback": encoder.has_bytes,
         "unknown_characters": {code: report.describe_unknown(c) for code, c in unknown.items()},
+        "warnings": [warning for split in splits for warning in split.warnings],
     }
 
 

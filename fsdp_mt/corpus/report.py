@@ -50,7 +50,8 @@ def describe_unknown(characters: collections.Counter[str]) -> Report:
 
 
 def as_text(report: Report) -> str:
-    return "\n".join([*_split_lines(report), *_unknown_lines(report)])
+    warnings = (f"WARNING: {warning}" for warning in report["warnings"])
+    return "\n".join([*_split_lines(report), *_unknown_lines(report), *warnings])
 
 
 def _split_lines(report: Report) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.sources import Corpus
 from fsdp_mt.corpus.workers import Workers
 from fsdp_mt.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 Corpora = Mapping[Pair, Sequence[Corpus]]
 
@@ -36,6 +39,7 @@ class Split:
     hashes: np.ndarray  # (2, pairs read)
     fates: np.ndarray  # (pairs read,)
     takes: Fate = Fate.KEPT  # a held-out split shares its arrays with the training split
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def pair(self) -> Pair:
@@ -75,7 +79,8 @@ def gather_splits(
     if Fate.DUPLICATE not in filters.keep:
         for split in train:
             _drop_duplicates(split)
-    _keep_apart(train, given, filters)
+    for name in ("test", "valid"):
+        _keep_apart(train, [split for split in given if split.name == name], filters)
     held_out = [] if "valid" in found else [_hold_out(split) for split in train]
     _keep_apart(train, held_out, filters)
     for split in train:
@@ -127,15 +132,27 @@ def _drop_duplicates(split: Split) -> None:
 
 
 def _keep_apart(train: Iterable[Split], others: Sequence[Split], filters: Filters) -> None:
-    """Drop the pairs with a sentence that the others have, on any side of any direction."""
+    """Drop the pairs with a sentence that the others have, on any side of any direction.
+
+    If that is all of a direction, the user means to score on the training text, and it is kept.
+    """
     if Fate.IN_VALID_OR_TEST in filters.keep or not others:
         return
     # These are sorted, and the last is there so that every search ends on an element.
     reserved = np.unique(np.hstack([split.hashes[:, split.chosen] for split in others]))
     reserved = np.append(reserved[reserved != _NO_TEXT], np.uint64(2**64 - 1))
     for split in train:
-        for side in split.hashes:
-            split.drop(reserved[reserved.searchsorted(side)] == side, Fate.IN_VALID_OR_TEST)
+        source, target = (reserved[reserved.searchsorted(side)] == side for side in split.hashes)
+        is_shared, kept = source | target, split.chosen
+        if kept.any() and is_shared[kept].all():
+            name, directions = others[0].name, " and ".join(map(str, split.directions))
+            split.warnings.append(
+                f"Every training pair of {directions} has a sentence that is also in {name}. They "
+                f"are kept, so scores on {name} will say nothing about new text."
+            )
+            logger.warning("WARNING: %s", split.warnings[-1])
+        else:
+            split.drop(is_shared, Fate.IN_VALID_OR_TEST)
 
 
 def _hold_out(train: Split) -> Split:
@@ -146,7 +163,7 @@ def _hold_out(train: Split) -> Split:
     count = min(_HELD_OUT_MOST, max(1, len(rows) // _HELD_OUT_SHARE))
     ranks = (rows.astype(np.uint64) + np.uint64(1)) * _GOLDEN
     train.fates[rows[np.argpartition(ranks, count)[:count]]] = Fate.HELD_OUT
-    return replace(train, name="valid", takes=Fate.HELD_OUT)
+    return replace(train, name="valid", takes=Fate.HELD_OUT, warnings=[])
 
 
 def _too_few(train: Split, purpose: str) -> DataError:

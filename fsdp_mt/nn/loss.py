@@ -15,11 +15,12 @@ _FP16_GRAD_SCALE = 2.0**14
 
 
 class Loss(NamedTuple):
-    """Sums over the tokens. Only `smoothed` has a gradient."""
+    """Sums over the tokens, but for `by_token`. Only `smoothed` has a gradient."""
 
     smoothed: torch.Tensor
     nll: torch.Tensor
     correct: torch.Tensor  # tokens whose target is the likeliest word; 0 unless counted
+    by_token: torch.Tensor  # (tokens): the terms of `smoothed`
 
 
 def projected_cross_entropy(
@@ -62,7 +63,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         extra_on_target = 1 - smoothing - on_others
         ctx.scale = _FP16_GRAD_SCALE if weight.dtype == torch.float16 else 1.0
 
-        nll, all_words = features.new_zeros((), dtype=exact), features.new_zeros((), dtype=exact)
+        nll, all_words = (features.new_empty(target.shape, dtype=exact) for _ in range(2))
         correct = target.new_zeros(())
         features_grad = torch.empty_like(features, dtype=exact) if for_features else None
         weight_grad = torch.zeros_like(weight, dtype=exact) if for_weight else None
@@ -71,8 +72,8 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             rows = slice(start, start + step)
             words = target[rows, None]
             log_probs = (features[rows] @ weight.T).log_softmax(dim=1, dtype=exact)
-            nll -= log_probs.gather(1, words).sum()
-            all_words -= log_probs.sum()
+            nll[rows] = -log_probs.gather(1, words).squeeze(1)
+            all_words[rows] = -log_probs.sum(dim=1)
             if count_correct:
                 correct += (log_probs.argmax(dim=1) == target[rows]).sum()
             if not (for_features or for_weight):
@@ -90,8 +91,9 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
                 weight_grad += _product(grad.T, features[rows])
 
         ctx.save_for_backward(features_grad, weight_grad)
-        ctx.mark_non_differentiable(nll, correct)
-        return extra_on_target * nll + on_others * all_words, nll, correct
+        by_token, nll = extra_on_target * nll + on_others * all_words, nll.sum()
+        ctx.mark_non_differentiable(nll, correct, by_token)
+        return by_token.sum(), nll, correct, by_token
 
     @staticmethod
     @once_differentiable

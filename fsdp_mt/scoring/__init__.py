@@ -1,11 +1,14 @@
 """BLEU and chrF, as the sacrebleu command computes them on raw text."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sacrebleu.metrics import BLEU, CHRF
+
+_RESAMPLES = 1000  # as in `sacrebleu --confidence`
 
 
 class Scores(NamedTuple):
@@ -15,12 +18,26 @@ class Scores(NamedTuple):
 
 
 def score(hypotheses: Sequence[str], references: Sequence[str], language: str) -> Scores:
+    return _measure(hypotheses, references, language, 1)[0]
+
+
+def score_with_confidence(
+    hypotheses: Sequence[str], references: Sequence[str], language: str
+) -> tuple[Scores, list[float]]:
+    """The scores, and half the widths of their 95% intervals by sacrebleu's bootstrap."""
+    return _measure(hypotheses, references, language, _RESAMPLES)
+
+
+def _measure(
+    hypotheses: Sequence[str], references: Sequence[str], language: str, resamples: int
+) -> tuple[Scores, list[float]]:
     bleu, chrf = BLEU(tokenize=_tokenizer(language), force=True), CHRF()
-    return Scores(
-        bleu.corpus_score(hypotheses, [references]).score,
-        chrf.corpus_score(hypotheses, [references]).score,
-        f"BLEU|{bleu.get_signature()} chrF2|{chrf.get_signature()}",
-    )
+    results = [metric.corpus_score(hypotheses, [references], resamples) for metric in (bleu, chrf)]
+    signature = f"BLEU|{bleu.get_signature()} chrF2|{chrf.get_signature()}"
+    # sacrebleu gives the interval only as text, and none if every resample scores 0.
+    texts = (result.format(6, signature="nrefs:1", is_json=True) for result in results)
+    margins = [json.loads(text).get("confidence_var", 0.0) for text in texts]
+    return Scores(results[0].score, results[1].score, signature), margins
 
 
 def _tokenizer(language: str) -> str:

@@ -1,8 +1,9 @@
 """When a unit gathers, frees and reduces: the forward pass, the backward pass and replays."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +42,7 @@ class Tree:
         # Freed memory is reused only when the device gets there, so gathers mustn't run far ahead.
         self.throttle = devices.Throttle(device, ahead=1)
         self.depth = 0  # forward passes in progress
+        self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
         self._backward_is_open = False
 
     def open_backward(self) -> None:
@@ -72,6 +74,7 @@ class Unit:
         self.tree = tree
         self._is_gathered = False
         self._is_bound = False
+        self._is_held = False
         self._calls_in_backward: dict[object, int] = {}  # each with the pass that has entered it
         tree.units.append(self)
 
@@ -98,6 +101,11 @@ class Unit:
             if not self._is_gathered:
                 self._gather()
             return self._call(args, kwargs)
+
+        if self._is_held:
+            return self._call(args, kwargs)
+        if self.tree.await_turn:
+            self.tree.await_turn(self)
 
         self.tree.settle()
         self.move(Event.START_FORWARD)
@@ -204,6 +212,25 @@ class Unit:
             for shard in self._shards:
                 shard.free()
             self.tree.throttle.mark()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Leave the parameters with the modules, for passes without gradients."""
+        self._gather()
+        self._bind([shard.views() for shard in self._shards])
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+            self.release()
+
+    def gather_for_others(self) -> None:
+        """Take part in a gather that only other ranks need."""
+        is_in_use = self._is_gathered
+        self._gather()
+        if not is_in_use:
+            self.release()
 
     def _gather(self) -> None:
         self.tree.throttle.wait()

@@ -1,0 +1,95 @@
+"""Each direction's share of the sentences and its loss, in batches that mix directions."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
+from fairseq.data import BaseWrapperDataset, Dictionary
+from fairseq.logging import metrics
+
+from fairseq_plugins.criterions.fused_cross_entropy import (
+    LOSS_RECEIVER,
+    FusedLabelSmoothedCrossEntropy,
+)
+
+_STOCK_CRITERIONS = (CrossEntropyCriterion, LabelSmoothedCrossEntropyCriterion)
+
+# fairseq's collaters sort a batch, and the id is all that each of them carries along with a row.
+_IDS_PER_DIRECTION = 2**48
+
+_Result = tuple[torch.Tensor, int, dict[str, Any]]  # the loss, the sample size and the log
+
+
+def reports_losses(criterion: Any) -> bool:
+    """Whether its loss is known to be a sum over the target's tokens."""
+    return type(criterion) in (*_STOCK_CRITERIONS, FusedLabelSmoothedCrossEntropy)
+
+
+class DirectionLog:
+    """Its sums travel in the criterion's log, and so need no collective of their own."""
+
+    def __init__(self, names: Sequence[str], criterion: Any, dictionary: Dictionary) -> None:
+        self._names = list(names)
+        self._pad = dictionary.pad()
+        self._has_losses = reports_losses(criterion)
+        if type(criterion) in _STOCK_CRITERIONS:
+            criterion.compute_loss = functools.partial(_by_token, criterion.compute_loss)
+
+    def tag(self, dataset: Any, names: Iterable[str]) -> None:
+        """Have a joint dataset's corpora, which have these directions, mark their sentences."""
+        dataset.datasets = [
+            corpus if isinstance(corpus, _Tagged) else _Tagged(corpus, self._names.index(name))
+            for corpus, name in zip(dataset.datasets, names, strict=True)
+        ]
+
+    def count(self, step: Callable[[dict[str, Any]], _Result], sample: dict[str, Any]) -> _Result:
+        """Run a step on the sample, and add each direction's sums to its log."""
+        ids = sample["id"]
+        rows = torch.zeros(len(ids), 3, device=ids.device)  # sentences, tokens, loss
+        rows[:, 0] = 1
+        rows[:, 1] = sample["target"].ne(self._pad).sum(dim=1)
+        untagged = {"id": ids % _IDS_PER_DIRECTION, LOSS_RECEIVER: rows[:, 2].copy_}
+        loss, size, log = step(sample | untagged)
+        sums = rows.new_zeros(len(self._names), 3).index_add_(0, ids // _IDS_PER_DIRECTION, rows)
+        return loss, size, log | {"directions": sums}
+
+    def log(self, logs: Sequence[dict[str, Any]], with_shares: bool) -> None:
+        tables = [log["directions"] for log in logs if "directions" in log]
+        if not tables:
+            return
+        sums = torch.stack(tables).sum(dim=0).tolist()
+        total = sum(sentences for sentences, _, _ in sums)
+        for name, (sentences, tokens, loss) in zip(self._names, sums, strict=True):
+            if with_shares and total:
+                metrics.log_scalar(f"share_{name}", sentences / total, total, 2200, round=3)
+            if self._has_losses:
+                bits = loss / tokens / math.log(2) if tokens else None
+                metrics.log_scalar(f"loss_{name}", bits, tokens, 2100, round=3)
+
+
+class _Tagged(BaseWrapperDataset):
+    def __init__(self, dataset: Any, direction: int) -> None:
+        super().__init__(dataset)
+        self._offset = direction * _IDS_PER_DIRECTION
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item = self.dataset[index]
+        return item | {"id": int(item["id"]) + self._offset}
+
+    def collater(self, samples: list[Any], **options: Any) -> Any:
+        return self.dataset.collater(samples, **options)
+
+
+def _by_token(
+    compute_loss: Callable[..., Any], model: Any, output: Any, sample: Any, reduce: bool = True
+) -> tuple[torch.Tensor, ...]:
+    """A stock criterion's `compute_loss`, which sums its tokens' losses only after telling them."""
+    if not reduce or LOSS_RECEIVER not in sample:
+        return compute_loss(model, output, sample, reduce=reduce)
+    losses = compute_loss(model, output, sample, reduce=False)
+    sample[LOSS_RECEIVER](losses[0].detach().view(len(sample["target"]), -1).sum(dim=1))
+    return tuple(loss.sum() for loss in losses)
