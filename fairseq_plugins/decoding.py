@@ -50,9 +50,8 @@ class Job:
             [tokens for _, tokens in self._parts], [len(tokens) for _, tokens in self._parts]
         )
 
-    def batches(
-        self, max_tokens: int = BATCH_TOKENS, max_sentences: int | None = None
-    ) -> Iterator[Batch]:
+    def batches(self, max_tokens: int = BATCH_TOKENS, max_sentences: int = 0) -> Iterator[Batch]:
+        """Batches of parts of like length. A `max_sentences` of 0 is no limit."""
         lengths = [len(tokens) for _, tokens in self._parts]
 
         def bound(index: int) -> int:

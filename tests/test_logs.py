@@ -3,6 +3,7 @@
 import collections
 import json
 import resource
+import shlex
 import struct
 from unittest import mock
 
@@ -56,8 +57,8 @@ def count_reductions(command):
 def test_the_figures_need_no_collective_of_their_own(data, ranks, tmp_path):
     command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--no-save --disable-validation")
     short, long = (ranks(2).run(count_reductions, f"{command} --max-update {n}")[0] for n in (1, 4))
-    # fairseq sums its logs in two, of numbers and of tensors, and the gradient's norm takes one.
-    assert long - short == 3 * 3
+    # fairseq sums its logs in two, of numbers and of tensors, and the optimizer takes two.
+    assert long - short == 3 * 4
 
 
 def with_peak_memory(command):
@@ -88,11 +89,12 @@ def scalars(folder):
 
 
 def test_a_recipe_logs_it_all_to_the_screen_and_to_tensorboard(prepared, tmp_path):
+    search = "task.eval_bleu_args='" + json.dumps({"beam": 1, "max_len_b": 5}) + "'"
     process = run(
         f"fsdp-mt train tiny task.data={prepared} model.encoder_layers=1 model.decoder_layers=1 "
         "optimization.max_update=2 common.log_interval=2 common.log_format=json common.cpu=true "
         "common.tensorboard_logdir=board distributed_training.distributed_world_size=2 "
-        "task.eval_bleu=true 'task.eval_bleu_args={beam:1,max_len_b:5}' "
+        f"task.eval_bleu=true {shlex.quote(search)} "
         "checkpoint.best_checkpoint_metric=chrf checkpoint.maximize_best_checkpoint_metric=true",
         cwd=tmp_path,
     )

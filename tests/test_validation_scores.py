@@ -2,12 +2,15 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
 
 from fairseq_plugins.checkpoint_files import read_checkpoint
 from fairseq_plugins.translator import Translator
+from fsdp_mt.corpus.folder import raw_files
+from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.scoring import score
 from fsdp_mt.state.tensors import read_all
 from fsdp_mt_cli.main import main
@@ -34,7 +37,7 @@ def folder(ranks, tmp_path_factory):
     """Raw text in four scripts, its data folder, and a model that has half learnt it."""
     folder, rng = tmp_path_factory.mktemp("scripts"), random.Random(0)
     for split, size in {"train": 300, "valid": 11, "test": 1}.items():
-        rows = [rng.choices(range(8), k=rng.randint(4, 7)) for _ in range(size)]
+        rows = [sorted(rng.sample(range(8), rng.randint(3, 6))) for _ in range(size)]
         for language, words in WORDS.items():
             space, end = ("", "。") if language in ("zh", "ja") else (" ", ".")
             lines = [space.join(words.split()[word] for word in row) + end for row in rows]
@@ -43,7 +46,7 @@ def folder(ranks, tmp_path_factory):
             (folder / f"{split}.{language}").write_text("\n".join(lines) + "\n", encoding="utf-8")
     splits = [f"--{split}={folder / split}" for split in ("train", "valid", "test")]
     main(["prepare", "--pairs=en-de,en-zh,en-ja", *splits, f"--out={folder}/data", "--workers=1"])
-    length = "--max-update 130 --max-tokens 400 --lr 0.01 --disable-validation --save-interval 99"
+    length = "--max-update 80 --max-tokens 300 --lr 0.01 --disable-validation --save-interval 99"
     ranks(1).run(train, flags(folder / "data", folder / "model", PLUGIN, OURS, SETTINGS, length))
     return folder
 
@@ -99,7 +102,7 @@ def assert_scores(row, results):
 def test_validation_equals_the_sacrebleu_command(
     size, options, held_bytes, folder, expected, ranks, tmp_path
 ):
-    command = from_model(folder, tmp_path, "--max-tokens-valid 200", options)
+    command = from_model(folder, tmp_path, "--max-tokens-valid 256", options)
     for rows in ranks(size).run(logged, command, held_bytes):
         assert_scores(rows["valid"][0], expected)
 
@@ -145,20 +148,25 @@ def test_scoring_changes_neither_training_nor_the_random_state(folder, ranks, tm
     assert ["bleu" in rows[name]["valid"][-1] for name in rows] == [True, False]
     assert rows["with"]["updates"] == rows["without"]["updates"]
     states = [read_all(read_checkpoint(tmp_path / name / "checkpoint_last.pt")) for name in rows]
-    torch.testing.assert_close(states[0]["model"], states[1]["model"], rtol=0, atol=0)
+    # fairseq's `_float_tensor` buffers hold whatever was in memory.
+    weights = [{k: v for k, v in s["model"].items() if "_float_tensor" not in k} for s in states]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
     for ours, theirs in zip(*(s["extra_state"]["random_states"] for s in states), strict=True):
         assert torch.equal(ours["cpu"], theirs["cpu"])
 
 
 def test_a_directions_score_chooses_the_best_checkpoint(folder, ranks, tmp_path):
     best = "--best-checkpoint-metric chrf_en-zh --maximize-best-checkpoint-metric"
-    harmful = "--lr 0.03 --max-update 3 --save-interval-updates 1 --max-tokens-valid 400"
+    harmful = (  # from the second update on
+        "--lr-scheduler inverse_sqrt --warmup-init-lr 1e-30 --warmup-updates 1 --lr 0.5 "
+        "--max-update 2 --save-interval-updates 1 --max-tokens-valid 400"
+    )
     short = """--eval-bleu-args '{"beam": 1, "max_len_b": 20}'"""
     (rows,) = ranks(1).run(logged, from_model(folder, tmp_path, best, harmful, short))
-    scores = [row["chrf_en-zh"] for row in rows["valid"]]
-    assert max(scores) > scores[-1]
+    first, second = rows["valid"]
+    assert second["best_chrf_en-zh"] == first["chrf_en-zh"] > second["chrf_en-zh"]
     state = read_checkpoint(tmp_path / "checkpoint_best.pt")
-    assert state["optimizer_history"][-1]["num_updates"] == 1 + scores.index(max(scores))
+    assert state["optimizer_history"][-1]["num_updates"] == 1
 
 
 def test_a_search_that_fairseq_refuses_fails_before_training(folder, ranks, tmp_path):
@@ -180,12 +188,18 @@ def test_a_search_that_fairseq_refuses_fails_before_training(folder, ranks, tmp_
     ],
 )
 def test_each_sampling_method_and_token_style_reaches_the_right_language(
-    options, prepared, corpus, ranks, tmp_path
+    options, data, corpus, ranks, tmp_path
 ):
-    length = "--max-update 40 --max-tokens 300 --lr 0.01 --validate-interval 99 --save-interval 99"
-    command = flags(prepared, tmp_path, PLUGIN, OURS, SAVERS, length, SCORED)
+    shutil.copytree(data, tmp_path / "data")  # of whole words, which are learnt soonest
+    (tmp_path / "data/raw").mkdir()
+    for pair in (Pair("en", "de"), Pair("en", "fr")):
+        for language, path in zip(pair, raw_files(tmp_path / "data", "valid", pair), strict=True):
+            shutil.copy(corpus / f"valid.{language}", path)
+    length = "--max-update 70 --max-tokens 200 --lr 0.01 --validate-interval 99 --save-interval 99"
+    size = "--encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 32 --decoder-embed-dim 32"
+    command = flags(tmp_path / "data", tmp_path, PLUGIN, OURS, length, size, SCORED)
     command = command.replace("--encoder-langtok src --decoder-langtok", "")
-    (rows,) = ranks(1).run(logged, f"{command} --encoder-layers 1 --decoder-layers 1 {options}")
+    (rows,) = ranks(1).run(logged, f"{command} --max-tokens-valid 999 {options}")
     translator, sources = Translator(tmp_path), (corpus / "valid.en").read_text().splitlines()
     for target in ("de", "fr"):
         outputs = translator.translate(sources, f"en-{target}", 2)
@@ -200,13 +214,14 @@ def test_the_stock_bilingual_task_scores_on_sharded_ranks(data, ranks, tmp_path)
         f"{data} {PLUGIN} --cpu --task translation -s en -t de --arch transformer --dropout 0 "
         "--encoder-layers 1 --decoder-layers 2 --encoder-embed-dim 32 --encoder-ffn-embed-dim 32 "
         "--encoder-attention-heads 2 --decoder-attention-heads 2 --min-params-to-wrap 0 "
-        "--optimizer adam --max-tokens 400 --max-tokens-valid 60 --required-batch-size-multiple 1 "
+        "--decoder-embed-dim 32 --decoder-ffn-embed-dim 32 "
+        "--optimizer adam --max-tokens 200 --max-tokens-valid 60 --required-batch-size-multiple 1 "
         "--num-workers 0 --log-format none --validate-interval 99 --save-interval 99 --eval-bleu "
-        """--eval-bleu-args '{"beam": 2, "max_len_b": 20}' --best-checkpoint-metric bleu """
+        """--eval-bleu-args '{"beam": 2, "max_len_b": 12}' --best-checkpoint-metric bleu """
     )
     assert "Add --maximize" in ranks(1).run(refusal, train, f"{command} --save-dir {tmp_path}")[0]
     command += "--maximize-best-checkpoint-metric --save-dir"
-    (plain,) = ranks(1).run(logged, f"{command} {tmp_path} --lr 0.005 --max-update 80")
+    (plain,) = ranks(1).run(logged, f"{command} {tmp_path} --lr 0.005 --max-update 50")
     start = f"--finetune-from-model {tmp_path}/checkpoint_best.pt --lr 1e-30 --max-update 1"
     for size in (2, 3):
         sharded = f"{command} {tmp_path}/{size} {start} --ddp-backend fully_sharded"

@@ -141,7 +141,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
         super().load_dataset(split, *args, **kwargs)
         if self.direction_log:
-            keys = getattr(self.datasets[split], "keys", self.lang_pairs)  # like main:en-de
+            keys: Any = getattr(
+                self.datasets[split], "keys", self.args.lang_pairs
+            )  # like main:en-de
             self.direction_log.tag(self.datasets[split], (key.split(":")[-1] for key in keys))
 
     def train_step(self, sample: Any, *args: Any, **kwargs: Any) -> Any:

@@ -40,7 +40,11 @@ class ValidationScores:
 
     def __init__(self, options: Any, task: FsdpTranslationTask, model: Any) -> None:
         """`options` is the `dataset` node of the config."""
-        self._limits = (options.max_tokens_valid or BATCH_TOKENS, options.batch_size_valid)
+        # These two are text if they come straight from fairseq's flags.
+        self._limits = (
+            int(options.max_tokens_valid or BATCH_TOKENS),
+            int(options.batch_size_valid or 0),
+        )
         self._subsets = {
             subset: list(_directions(task, subset, model))
             for subset in options.valid_subset.split(",")
