@@ -136,10 +136,15 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         criterion = super().build_criterion(*args, **kwargs)
         if self.training:
             self.direction_log = DirectionLog(self.directions, criterion, self.target_dictionary)
+            for split in self.datasets:
+                self._tag(split)
         return criterion
 
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
         super().load_dataset(split, *args, **kwargs)
+        self._tag(split)
+
+    def _tag(self, split: str) -> None:
         if self.direction_log:
             keys: Any = getattr(
                 self.datasets[split], "keys", self.args.lang_pairs
@@ -153,7 +158,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         return self._counted(super().valid_step, sample, *args, **kwargs)
 
     def _counted(self, step: Callable[..., Any], sample: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.direction_log is None:
+        if self.direction_log is None or "id" not in sample:
             return step(sample, *args, **kwargs)
         return self.direction_log.count(lambda batch: step(batch, *args, **kwargs), sample)
 
