@@ -50,10 +50,15 @@ def trust_checkpoints(are_trusted: bool) -> None:
     _are_trusted = are_trusted
 
 
-def read_checkpoint(
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """A full or sharded checkpoint, as a full one in memory."""
+    return read_all(open_checkpoint(path))
+
+
+def open_checkpoint(
     path: str | Path, share: tuple[int, int] | None = (0, 1), trust: bool = False
 ) -> dict[str, Any]:
-    """A full or sharded checkpoint, as a full one whose large tensors are read when they are used.
+    """The same, with large tensors that are read whenever they are used, and can't be changed.
 
     Args:
         share: (rank, ranks), for the share of the checksums to check; or None to check none.

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import find_checkpoint, read_checkpoint
+from fairseq_plugins.checkpoint_files import find_checkpoint, open_checkpoint
 from fairseq_plugins.checkpoints.stored_config import disarm
 from fairseq_plugins.decoding import Found, Job
 from fairseq_plugins.tasks.config import to_stock_args
@@ -33,7 +33,7 @@ class Translator:
 
     def __init__(self, model: str | Path, trust_checkpoint: bool = False) -> None:
         path = find_checkpoint(Path(model))
-        state = read_checkpoint(path, trust=trust_checkpoint)
+        state = open_checkpoint(path, trust=trust_checkpoint)
         disarm(state, path)
         task_state = state.get("task_state") or {}
         if "language_settings" not in task_state:

@@ -36,9 +36,8 @@ def learnt(weights):
 def stored(path):
     """The tensors that training changes, from a checkpoint of either kind or its save directory."""
     from fairseq_plugins.checkpoint_files import read_checkpoint
-    from fsdp_mt.state.tensors import read_all
 
-    state = read_all(read_checkpoint(path / "checkpoint_last.pt" if path.is_dir() else path))
+    state = read_checkpoint(path / "checkpoint_last.pt" if path.is_dir() else path)
     return {
         "weights": learnt(state["model"]),
         "average": learnt(state["extra_state"].get("ema", {})),

@@ -207,6 +207,8 @@ def build_trainer(mix, *more_flags):
     torch.manual_seed(mix.seed)
     with distributed.fsdp_enable_wrap(cfg.distributed_training):
         model = distributed.fsdp_wrap(task.build_model(cfg.model))
+    for unit in units_of(model):
+        unit.prefetch |= mix.seed % 2 == 1
     if mix.policy and mix.recompute_outside:
         for unit in units_of(model)[1:]:
             checkpoint_wrapper(unit, mix.offload_activations)

@@ -11,7 +11,7 @@ from fairseq import checkpoint_utils, optim, options, tasks, trainer
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
-from fairseq.models import distributed_fairseq_model
+from fairseq.models import FairseqEncoder, distributed_fairseq_model
 from fairseq.modules import checkpoint_activations, layer_drop
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.translation import TranslationTask
@@ -25,6 +25,7 @@ from fairseq_plugins.patches import (
     generation,
     loading,
     trainer_choice,
+    update_count,
 )
 from fairseq_plugins.training import launch, sharded
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
@@ -49,6 +50,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (TransformerEncoderLayerBase, "_load_from_state_dict", encoder_layer.load_without_copies),
     (tasks, "setup_task", generation.setup_task),
     (TranslationTask, "_inference_with_bleu", generation.inference_with_bleu),
+    (FairseqEncoder, "set_num_updates", update_count.set_num_updates),
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),
 ]
 

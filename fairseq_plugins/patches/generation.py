@@ -6,7 +6,7 @@ from typing import Any
 from fairseq import tasks
 from fairseq.tasks.translation import TranslationTask
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.tasks.language_settings import adopt, stored_settings
 from fsdp_mt.sharding.lockstep import lockstep
 
@@ -18,7 +18,7 @@ def setup_task(cfg: Any, **kwargs: Any) -> Any:
     """The stock multilingual task decodes with the language tokens of its flags, right or wrong."""
     is_multilingual = getattr(cfg, "task", None) == "translation_multi_simple_epoch"
     if is_multilingual and getattr(cfg, "path", None):
-        adopt(cfg, stored_settings(read_checkpoint(cfg.path.split(os.pathsep)[0], None)))
+        adopt(cfg, stored_settings(open_checkpoint(cfg.path.split(os.pathsep)[0], None)))
     return _stock_setup_task(cfg, **kwargs)
 
 

@@ -9,7 +9,7 @@ from fairseq.dataclass.utils import omegaconf_no_object_check, overwrite_args_by
 from fairseq.file_io import PathManager
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.stored_config import disarm
 from fairseq_plugins.training import saving, start
 from fairseq_plugins.training.trainer import Trainer
@@ -35,9 +35,9 @@ def load_checkpoint_to_cpu(
 ) -> dict[str, Any]:
     """fairseq's fails on torch 2.6+, knows no sharded checkpoint of ours, and checks nothing."""
     path = PathManager.get_local_path(str(path))
-    state = read_checkpoint(path)
+    state = open_checkpoint(path)
     if path.endswith("-shard0.pt") and "fsdp_metadata" in state:
-        read_checkpoint(path.removesuffix("-shard0.pt") + ".pt", None)  # refuses mixed shards
+        open_checkpoint(path.removesuffix("-shard0.pt") + ".pt", None)  # refuses mixed shards
     disarm(state, path)
     state = read_all(state)
 

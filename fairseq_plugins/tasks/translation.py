@@ -15,7 +15,7 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks import register_task
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
 from fairseq_plugins.tasks.directions import DirectionLog
@@ -54,7 +54,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     def setup_task(cls, cfg: Any, **kwargs: Any) -> "FsdpTranslationTask":
         args = to_stock_args(cfg)
         if args.path:  # fairseq-generate or fairseq-interactive
-            state = read_checkpoint(args.path.split(os.pathsep)[0], None)
+            state = open_checkpoint(args.path.split(os.pathsep)[0], None)
             if "language_settings" in (state.get("task_state") or {}):
                 named = args.fixed_dictionary or args.source_dict
                 task = cls.from_state(args, state["task_state"])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import open_checkpoint
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.sharding.layout import Layout
 
@@ -30,7 +30,7 @@ class Ema:
             for name, tensor in self._layout.local_state().items()
         }
         if cfg.ema_seed_model is not None:
-            extra_state = read_checkpoint(cfg.ema_seed_model)["extra_state"]
+            extra_state = open_checkpoint(cfg.ema_seed_model)["extra_state"]
             if "ema" not in extra_state:
                 raise CheckpointError(f"{cfg.ema_seed_model} was trained without --store-ema.")
             self.restore(extra_state["ema"])

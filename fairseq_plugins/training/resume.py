@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fairseq import utils
 from fairseq.logging import meters, metrics
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.differences import differences
 from fairseq_plugins.checkpoints.stock_state import without_copies
 from fairseq_plugins.training import optimizer_state
@@ -28,7 +28,7 @@ def read_together(path: Path, group: Any) -> _State:
     """Open a checkpoint on every rank. They share the checking, and so must share the verdict."""
     state, problem = {}, None
     try:
-        state = read_checkpoint(path, share=(group.rank(), group.size()))
+        state = open_checkpoint(path, share=(group.rank(), group.size()))
     except CheckpointError as error:
         problem = error
     problems = [each for each in collectives.all_gather_objects(problem, group) if each]

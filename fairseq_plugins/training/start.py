@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.training import loop_state, resume
 from fairseq_plugins.training.position import iterator_at
@@ -113,7 +113,7 @@ def _newest(
 def _age(path: Path) -> tuple[float, int]:
     """Sorts checkpoints from old to new. A file's own time is lost when it is copied."""
     try:
-        state = read_checkpoint(path, share=None)
+        state = open_checkpoint(path, share=None)
         updates = state["optimizer_history"][-1]["num_updates"]
         return state.get("fsdp_mt", {}).get("time", 0), updates
     except (CheckpointError, LookupError):

@@ -47,6 +47,7 @@ class Trainer(StockTrainer):
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
         self._iterators: dict[str, Any] = {}
         self._was_signalled = False  # on any rank
+        self._has_unsaved_validation = False
         self._memory = MemoryPeaks()
         self._scores: ValidationScores | None = None
         self._unscored: str | None = None  # the subset whose validation has just begun
@@ -91,6 +92,8 @@ class Trainer(StockTrainer):
 
     def _stop_if_signalled(self) -> None:
         if self._was_signalled:
+            if self._has_unsaved_validation:  # which patience and the scheduler have counted
+                saving.save_on_signal(self.cfg.checkpoint, self, self._iterators["train"])
             raise signals.Stop
 
     def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], float]:
@@ -229,7 +232,7 @@ class Trainer(StockTrainer):
         return self._replace_iterator("train", super().get_train_iterator(*args, **kwargs))
 
     def get_valid_iterator(self, subset: str, *args: Any, **kwargs: Any) -> Any:
-        self._unscored = subset
+        self._unscored, self._has_unsaved_validation = subset, True
         return self._replace_iterator(subset, super().get_valid_iterator(subset, *args, **kwargs))
 
     def _replace_iterator(self, split: str, iterator: Any) -> Any:
@@ -262,6 +265,7 @@ class Trainer(StockTrainer):
         Args:
             gather: whether rank 0 gets whole tensors, or each rank a `Slice` of a sharded one.
         """
+        self._has_unsaved_validation = False
         criterion, task_state = self.get_criterion(), self.task.state_dict()
         history = {
             "criterion_name": type(criterion).__name__,

@@ -1,14 +1,16 @@
 """The output projection and the label-smoothed loss together, a chunk of tokens at a time."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from fsdp_mt.nn.linear import widen
+from fsdp_mt.planning.memory import LOSS_CHUNK_TOKENS
 
-# Enough rows for the products to run at full speed.
-_CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}
+# Elements that a CPU takes through several operations while they are in its cache.
+_CPU_BLOCK = 2**19
 
 # Most of a softmax over a large vocabulary lies below fp16's smallest number, unless it is scaled.
 _FP16_GRAD_SCALE = 2.0**14
@@ -57,6 +59,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         count_correct: bool,
     ) -> tuple[torch.Tensor, ...]:
         for_features, for_weight = ctx.needs_input_grad[:2]
+        ctx.dtypes = features.dtype, weight.dtype
         features, weight = widen(features), widen(weight)
         exact = torch.promote_types(weight.dtype, torch.float32)
         on_others = smoothing / (weight.size(0) - 1)
@@ -67,28 +70,31 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         correct = target.new_zeros(())
         features_grad = torch.empty_like(features, dtype=exact) if for_features else None
         weight_grad = torch.zeros_like(weight, dtype=exact) if for_weight else None
-        step = _CHUNK_TOKENS[features.device.type]
+        step = LOSS_CHUNK_TOKENS[features.device.type]
+        buffer = features.new_empty(min(step, target.numel()), weight.size(0))
         for start in range(0, target.numel(), step):
             rows = slice(start, start + step)
-            words = target[rows, None]
-            log_probs = (features[rows] @ weight.T).log_softmax(dim=1, dtype=exact)
-            nll[rows] = -log_probs.gather(1, words).squeeze(1)
-            all_words[rows] = -log_probs.sum(dim=1)
-            if count_correct:
-                correct += (log_probs.argmax(dim=1) == target[rows]).sum()
-            if not (for_features or for_weight):
-                continue
-
-            # The logits' gradient is the predicted distribution minus the smoothed one.
-            grad = log_probs.exp_().sub_(on_others)
-            grad.scatter_add_(1, words, grad.new_full(words.shape, -extra_on_target))
-            grad = (grad if ctx.scale == 1 else grad.mul_(ctx.scale)).to(weight.dtype)
+            logits = torch.mm(features[rows], weight.T, out=buffer[: target[rows].numel()])
+            for block, words, own_nll, own_sum in _blocks(
+                logits, target[rows, None], nll[rows], all_words[rows]
+            ):
+                log_probs = block.log_softmax(dim=1, dtype=exact)
+                own_nll.copy_(log_probs.gather(1, words).squeeze(1)).neg_()
+                own_sum.copy_(log_probs.sum(dim=1)).neg_()
+                if count_correct:
+                    correct += (log_probs.argmax(dim=1, keepdim=True) == words).sum()
+                if for_features or for_weight:
+                    # The logits give way to their gradient: the prediction less the smoothed truth.
+                    grad = log_probs.exp_().sub_(on_others)
+                    grad.scatter_add_(1, words, grad.new_full(words.shape, -extra_on_target))
+                    block.copy_(grad if ctx.scale == 1 else grad.mul_(ctx.scale))
             if features_grad is not None:
-                features_grad[rows] = _product(grad, weight)
-            if weight_grad is not None and grad.dtype == exact:
-                weight_grad.addmm_(grad.T, features[rows])
+                features_grad[rows] = _product(logits, weight)
+            if weight_grad is not None and logits.dtype == exact:
+                weight_grad.addmm_(logits.T, features[rows])
             elif weight_grad is not None:
-                weight_grad += _product(grad.T, features[rows])
+                for block, grad in _blocks(weight_grad, logits.T):
+                    block += _product(grad, features[rows])
 
         ctx.save_for_backward(features_grad, weight_grad)
         by_token, nll = extra_on_target * nll + on_others * all_words, nll.sum()
@@ -98,13 +104,24 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, loss_grad: torch.Tensor, *unused: Any) -> tuple[Any, ...]:
-        factor = loss_grad / ctx.scale
-        return (
-            *(None if grad is None else grad * factor for grad in ctx.saved_tensors),
-            None,
-            None,
-            None,
+        grads = (
+            None if grad is None else _scaled(grad, loss_grad / ctx.scale, dtype)
+            for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
+        return *grads, None, None, None
+
+
+def _blocks(matrix: torch.Tensor, *beside: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """A few rows at a time, with the same rows of the other tensors. A GPU takes all at once."""
+    rows = len(matrix) if matrix.is_cuda else _CPU_BLOCK // matrix.size(1)
+    return zip(*(tensor.split(max(rows, 1)) for tensor in (matrix, *beside)), strict=True)
+
+
+def _scaled(matrix: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    scaled = torch.empty_like(matrix, dtype=dtype)
+    for block, result in _blocks(matrix, scaled):
+        torch.mul(block, factor, out=result)
+    return scaled
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

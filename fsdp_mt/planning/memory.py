@@ -97,7 +97,7 @@ def _gathered(model: Model, run: Settings) -> float:
     """Whole weights in the compute type, and whole gradients on their way to the shards."""
     *layers, root = model.units
     largest = max(layers, default=0)
-    weights = root + (2 * largest if run.reshard else sum(layers))  # the next is prefetched
+    weights = root + ((1 + run.on_gpu) * largest if run.reshard else sum(layers))  # GPUs prefetch
     return run.itemsize * (weights + 3 * largest)
 
 

@@ -42,6 +42,7 @@ class Tree:
         # Freed memory is reused only when the device gets there, so gathers mustn't run far ahead.
         self.throttle = devices.Throttle(device, ahead=1)
         self.depth = 0  # forward passes in progress
+        self.last_called: Unit | None = None  # of those that backward will come to
         self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
         self._backward_is_open = False
 
@@ -73,6 +74,7 @@ class Unit:
         self.name = name
         self.tree = tree
         self._is_gathered = False
+        self._arrival: torch.cuda.Event | None = None  # of the last gather
         self._is_bound = False
         self._is_held = False
         self._calls_in_backward: dict[object, int] = {}  # each with the pass that has entered it
@@ -98,8 +100,7 @@ class Unit:
             # next, so they stay gathered.
             self.move(Event.REPLAY)
             self.tree.open_backward()
-            if not self._is_gathered:
-                self._gather()
+            self._gather(anew=False)
             return self._call(args, kwargs)
 
         if self._is_held:
@@ -111,6 +112,7 @@ class Unit:
         self.move(Event.START_FORWARD)
         if self.tree.depth == 0:
             self.tree.gather_stream.wait_for_compute()  # for the optimizer's step
+            self.tree.last_called = None
         self.tree.depth += 1
         try:
             self._gather()  # always, as nothing tells whether the masters have changed
@@ -140,10 +142,11 @@ class Unit:
         output = module(*args, **kwargs)
 
         # Backward can enter through any new tensor, also one that was put into a cache argument.
-        start = functools.partial(self._start_backward, call, views)
+        start = functools.partial(self._start_backward, call, views, self.tree.last_called)
         for tensor in _with_bases(tensors_in((output, args, kwargs))):
             if tensor.grad_fn is not None and tensor.grad_fn not in older:
                 tensor.register_hook(start)
+                self.tree.last_called = self
         return output
 
     def _differentiable_views(self, call: object) -> _Views:
@@ -155,15 +158,19 @@ class Unit:
             for shard in self._shards
         ]
 
-    def _start_backward(self, call: object, views: _Views, grad: torch.Tensor) -> None:
+    def _start_backward(
+        self, call: object, views: _Views, upcoming: "Unit | None", grad: torch.Tensor
+    ) -> None:
         if call in self._calls_in_backward:
             return
         self.move(Event.START_BACKWARD)
         self.tree.open_backward()
         self._calls_in_backward[call] = _backward_pass()
-        if not self._is_gathered:
-            self._gather()
+        self._gather(anew=False)
         self._bind(views)  # for a checkpoint inside the wrapper
+        # Or else its gather would queue behind this unit's reduce-scatter, which waits for compute.
+        if upcoming and upcoming.wrapper.prefetch and not upcoming._is_gathered:
+            upcoming._start_gather()
 
     def reduce(
         self, call: object, shards: list[ShardedParameter], grads: Sequence[torch.Tensor | None]
@@ -232,13 +239,18 @@ class Unit:
         if not is_in_use:
             self.release()
 
-    def _gather(self) -> None:
+    def _gather(self, anew: bool = True) -> None:
+        if anew or not self._is_gathered:
+            self._start_gather()
+        self.tree.gather_stream.hold_compute(self._arrival)
+
+    def _start_gather(self) -> None:
         self.tree.throttle.wait()
         with self.tree.gather_stream.active():
             for shard in self._shards:
                 self._trace("all-gather of %d elements a rank", shard.master.numel())
                 shard.gather()
-        self.tree.gather_stream.hold_compute()
+        self._arrival = self.tree.gather_stream.mark()
         self._is_gathered = True
 
     def _bind(self, views: _Views) -> None:

@@ -35,6 +35,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
     - Gradients are reduced unit by unit in every backward pass, so `bucket_cap_mb` and `no_sync`
       change nothing.
     - Full optimizer states are keyed by parameter name.
+    - With `prefetch`, the default on CUDA, backward gathers the unit while the one before it runs.
     """
 
     _is_root: bool | None
@@ -46,6 +47,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
         process_group: Any = None,
         process_group_reduce_scatter: Any = "default",
         *args: Any,
+        prefetch: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if process_group is None:
@@ -64,6 +66,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
             raise ShardingError(
                 "move_grads_to_cpu must equal move_params_to_cpu: gradients stay with weights."
             )
+        self.prefetch = self.compute_device.type == "cuda" if prefetch is None else prefetch
         self._place_shards(places)
         if frozen:
             self._freeze(frozen)
