@@ -17,7 +17,7 @@ from fsdp_mt.state.tensors import Key, map_tensors, read_all
 
 FORMAT_VERSION = 2
 
-_NUMPY_SCALAR = np.float64(0).__reduce__()[0]
+_NUMPY_BUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
 
 # What fairseq puts into checkpoints besides tensors and plain containers.
 _ALLOWED: list[Any] = [
@@ -28,9 +28,13 @@ _ALLOWED: list[Any] = [
     meters.StopwatchMeter,
     meters.TimeMeter,
     np.dtype,
+    np.ndarray,  # in the meters of the stock --eval-bleu
     *(type(np.dtype(kind)) for kind in ("bool", "int32", "int64", "float32", "float64")),
-    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),
-    (_NUMPY_SCALAR, "numpy._core.multiarray.scalar"),
+    *(
+        (build, f"numpy.{core}.multiarray.{build.__name__}")
+        for build in _NUMPY_BUILDERS
+        for core in ("core", "_core")
+    ),
 ]
 
 # The parts that grow with the model.

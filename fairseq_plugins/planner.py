@@ -135,7 +135,7 @@ def _model(options: dict[str, Any], vocabulary: int | None, task: dict[str, Any]
         encoder,
         stack("decoder", "target_dict", encoder.width),
         tables=1 if options["share_all_embeddings"] else 2 if tied_output else 3,
-        hidden_copies=1 + (str(options["activation_fn"]) != "relu") + drops_hidden,
+        hidden_copies=1 + (str(options["activation_fn"]) != "relu" or drops_hidden),
     )
 
 

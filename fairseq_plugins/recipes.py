@@ -124,7 +124,8 @@ def _set_known(cfg: DictConfig, key: str, value: Any) -> None:
     elif isinstance(value, list) and key.startswith("distributed_training.pipeline_"):
         value = str(value)  # fairseq keeps these lists as text
     try:
-        OmegaConf.update(cfg, key, value, merge=False)
+        with open_dict(cfg):  # for the keys of a value that is a mapping
+            OmegaConf.update(cfg, key, value, merge=False)
     except OmegaConfBaseException as error:
         raise OptionError(f"{key} can't be {value!r}: {_reason(error)}") from error
 

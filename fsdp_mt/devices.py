@@ -95,3 +95,13 @@ def limit_kernel_caches() -> None:
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
+
+
+def tune_malloc_of_children() -> None:
+    """Have processes that start from now on reuse the memory of CPU tensors.
+
+    glibc's caches of small blocks keep the scraps beside an aligned block, so that the next tensor
+    of that size doesn't fit in its place. It also gives memory back that the next update needs.
+    """
+    settings = ("tcache_count=0", "mxfast=0", f"mmap_threshold={2**25}", f"trim_threshold={2**30}")
+    os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in settings))

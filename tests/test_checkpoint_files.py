@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from fairseq import checkpoint_utils
@@ -229,3 +230,8 @@ def test_no_stored_option_runs_code(option, saved, tmp_path):
         with pytest.raises(CheckpointError, match=f"{option} .* Only literal values"):
             load_weights(tmp_path / "model.pt")
     assert not marker.exists()
+
+
+def test_the_arrays_in_stock_meters_need_no_trust(tmp_path):
+    torch.save({"model": {}, "extra_state": {"counts": np.arange(4)}}, tmp_path / "model.pt")
+    assert read_checkpoint(tmp_path / "model.pt")["extra_state"]["counts"].tolist() == [0, 1, 2, 3]

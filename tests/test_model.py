@@ -142,3 +142,42 @@ def test_the_criterion_refuses_a_model_without_an_output_projection():
     )
     with pytest.raises(OptionError, match="plain output projection"):
         criterion(model, batch(0))
+
+
+def products(options, sample):
+    """The rows of each product with a layer's weights, in forward and in backward."""
+    model, criterion = ours(f"--dropout 0.1 {options}")
+    rows = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.addmm.default:
+                rows.append(len(args[1]))
+            return func(*args, **(kwargs or {}))
+
+    with Record():
+        loss = criterion(model, sample)[0]
+        forward = len(rows)
+        loss.backward()
+    return rows[:forward], rows[forward:]
+
+
+def test_products_are_joined_skip_padding_and_are_not_replayed_needlessly():
+    sample = batch(5)
+    sources, targets = int(sample["net_input"]["src_lengths"].sum()), sample["ntokens"]
+    assert targets < sample["target"].numel()
+    forward, replayed = products("--checkpoint-activations", sample)
+
+    encoder, decoder = [sources] * 4, [targets, targets, sources, *[targets] * 4]
+    assert forward == 2 * encoder + 2 * decoder
+    assert replayed == 2 * decoder[:-1] + 2 * encoder[:-1]
+
+
+def test_a_hook_on_one_of_the_joined_projections_still_counts():
+    model, criterion = ours()
+    before = criterion(model, batch(5))[0]
+    values = model.encoder.layers[0].self_attn.v_proj
+    with values.register_forward_hook(lambda module, args, output: output.clone()):
+        torch.testing.assert_close(criterion(model, batch(5))[0], before)
+    values.register_forward_hook(lambda module, args, output: output * 0)
+    assert criterion(model, batch(5))[0] != before

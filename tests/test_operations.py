@@ -10,6 +10,8 @@ from fsdp_mt.nn.attention import attend, attention_bias
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import linear
 from fsdp_mt.nn.loss import projected_cross_entropy
+from fsdp_mt.nn.packing import Packing, pack, unpack
+from fsdp_mt.optim import apex
 from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
 from tests.compare import relative_error
@@ -111,3 +113,56 @@ def test_the_norm_of_a_large_flat_tensor_equals_float64s():
     flat = torch.randn(10**6).repeat(100)[:-7]
     exact = sum(part.double().square().sum() for part in flat.split(10**6)) ** 0.5
     assert float(squared_norm([flat]) ** 0.5) == pytest.approx(float(exact), rel=1e-6)
+
+
+def test_packing_leaves_out_the_padding_and_its_gradient():
+    padding = torch.tensor([[True, False, False], [False, False, True], [False] * 3])
+    packing, x = Packing.of(padding), torch.randn(3, 3, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.equal(pack(x, packing), x[~padding])
+    assert torch.equal(unpack(pack(x, packing), packing), x * ~padding[..., None])
+    assert torch.autograd.gradcheck(lambda x: unpack(pack(x, packing).square(), packing), x)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_onto_a_residual_draws_its_mask_again_in_backward(device):
+    x, residual = (torch.ones(300, 7, device=device, requires_grad=True) for _ in range(2))
+    y = dropout(x, 0.5, onto=residual)
+    assert not torch.equal(dropout(x, 0.5, onto=residual), y)
+    y.sum().backward()
+    assert y.unique().tolist() == [1, 3]
+    assert torch.equal(x.grad, y - 1)
+    assert torch.equal(residual.grad, residual)
+
+
+def test_the_loss_over_several_blocks_of_a_large_vocabulary():
+    target = torch.arange(300) * 97
+    assert_matches(
+        lambda x, w: projected_cross_entropy(x, w, target, 0.2).smoothed,
+        lambda x, w: label_smoothed_nll_loss((x @ w.T).log_softmax(1), target, 0.2)[0],
+        *([(300, 16), (40_000, 16)], "cpu", torch.bfloat16),
+    )
+
+
+class ApexKernels:
+    """What csrc/multi_tensor_adam.cu computes, from arguments in its order and of its types."""
+
+    @staticmethod
+    def multi_tensor_adam_capturable(
+        chunk, skip, tensors, lr, beta1, beta2, eps, step, mode, corrects, decay, inverse_scale
+    ):
+        assert [t.dtype for t in (skip, step)] == [torch.int32] * 2
+        assert [t.dtype for t in (lr, inverse_scale)] == [torch.float32] * 2
+        assert (chunk, int(skip), mode, corrects) == (65536, 0, 1, 1)
+        for grad, weight, first, second in zip(*tensors, strict=True):
+            assert weight.numel()
+            first.lerp_(grad.mul_(inverse_scale), 1 - beta1)
+            second.lerp_(grad.square(), 1 - beta2)
+            spread = (second / (1 - beta2 ** int(step))).sqrt() + eps
+            weight -= lr * (first / (1 - beta1 ** int(step)) / spread + decay * weight)
+
+
+def test_apex_is_asked_for_fairseqs_update(monkeypatch):
+    monkeypatch.setattr(apex, "_kernels", ApexKernels)
+    monkeypatch.setattr(apex, "serves", lambda tensors: True)
+    monkeypatch.setattr("fsdp_mt.optim.adam.adam", None)
+    test_fused_adam_computes_fairseqs_update()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fsdp_mt.nn.attention import attend, attention_weights
 from fsdp_mt.nn.dropout import dropout
-from fsdp_mt.nn.linear import Linear, joint_linear
+from fsdp_mt.nn.linear import LastLinear, Linear, joint_linear
 from fsdp_mt.nn.packing import Packing, pack, unpack
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
@@ -84,7 +84,7 @@ class _Layer(nn.Module):
 
     def _add_feed_forward(self, cfg: Any, side: Any) -> None:
         self.fc1 = Linear(side.embed_dim, side.ffn_embed_dim)
-        self.fc2 = Linear(side.ffn_embed_dim, side.embed_dim)
+        self.fc2 = LastLinear(side.ffn_embed_dim, side.embed_dim)
         self.final_layer_norm = LayerNorm(side.embed_dim, export=cfg.export)
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:

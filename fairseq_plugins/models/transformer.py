@@ -21,6 +21,7 @@ from fairseq_plugins.models.layers import Cache, DecoderLayer, Dropout, EncoderL
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.errors import OptionError
 from fsdp_mt.nn.attention import attention_bias
+from fsdp_mt.nn.embedding import Embedding
 from fsdp_mt.nn.linear import linear
 from fsdp_mt.nn.packing import Packing, pack, unpack
 
@@ -178,6 +179,11 @@ class FsdpTransformer(TransformerModelBase):
         cfg = TransformerConfig.from_namespace(args)
         _check(cfg, task)
         return super().build_model(cfg, task)
+
+    @classmethod
+    def build_embedding(cls, *args: Any, **kwargs: Any) -> Embedding:
+        stock = super().build_embedding(*args, **kwargs)
+        return Embedding.from_pretrained(stock.weight, False, stock.padding_idx)
 
     @classmethod
     def build_encoder(cls, cfg: Any, src_dict: Any, embed_tokens: nn.Embedding) -> Encoder:

@@ -57,6 +57,9 @@ def _basics(cfg: Any) -> Iterator[str]:
         yield "No optimizer is chosen. Add --optimizer adam or --optimizer cpu_adam."
     if cfg.dataset.max_tokens is None and cfg.dataset.batch_size is None:
         yield "The batch size is not set. Add --max-tokens or --batch-size."
+    scores = _get(cfg.task, "_name") == "fsdp_translation" and _get(cfg.task, "eval_bleu")
+    if scores and (feature := stock_only_feature(cfg)):
+        yield f"--eval-bleu can't be combined with {feature}. Drop one of them."
     if cfg.common.fp16 and cfg.common.bf16:
         yield "--fp16 and --bf16 exclude each other. Keep one."
     if cfg.distributed_training.distributed_world_size < 1:

@@ -27,6 +27,7 @@ from fairseq_plugins.training.pipeline_options import count_pipelines, is_pipeli
 from fairseq_plugins.training.run import run_training
 from fairseq_plugins.training.savers import fsdp_options
 from fairseq_plugins.training.sharded import uses_cuda
+from fsdp_mt.devices import tune_malloc_of_children
 from fsdp_mt.errors import FsdpMtError, OptionError, TrainingError, describe
 
 _stock_call_main = inspect.unwrap(stock.call_main)  # from under the start-up hook's wrapper
@@ -129,8 +130,10 @@ def _spawn_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
     elif options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
         count = min(count, options.nprocs_per_node)
     kwargs["start_rank"], options.distributed_rank = options.distributed_rank, None
-    if not uses_cuda(cfg) and "OMP_NUM_THREADS" not in os.environ:
-        kwargs["threads"] = max(1, torch.get_num_threads() // count)
+    if not uses_cuda(cfg):
+        tune_malloc_of_children()
+        if "OMP_NUM_THREADS" not in os.environ:
+            kwargs["threads"] = max(1, torch.get_num_threads() // count)
     ranks: Any = torch.multiprocessing.spawn(distributed_main, (main, cfg, kwargs), count, False)
 
     def pass_on(number: int) -> None:

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+if torch.backends.mkldnn.is_available():
+    _PRODUCTS.add(torch.ops.mkldnn._linear_pointwise.default)
 
 _Handler = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]  # operator, arguments, its call
 

@@ -21,21 +21,39 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, through fp32 kernels where those are the faster ones."""
     if multiplies_natively(x.device.type, x.dtype):
-        return _affine(x, weight, bias)
+        return F.linear(x, weight, bias)
     return _JointLinear.apply(x, weight, bias)
-
-
-def joint_linear(x: torch.Tensor, layers: Sequence[nn.Linear]) -> torch.Tensor:
-    """The outputs of several layers with biases, side by side, from one product."""
-    return _JointLinear.apply(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
 
 
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _JointLinear.apply(input, self.weight, self.bias)
+
+
+class LastLinear(nn.Linear):
+    """For a layer's end. torch's own product saves its operands first, so a replay can skip it."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.weight, self.bias)
 
 
+def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
+    """The outputs of several layers with biases, side by side, from one product."""
+    if any(map(_is_customised, layers)):
+        return torch.cat([layer(x) for layer in layers], dim=-1)
+    return _JointLinear.apply(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
+
+
+def _is_customised(layer: nn.Module) -> bool:
+    """Whether it has been replaced or hooked, and so must be called."""
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks)
+    return type(layer) is not Linear or any(hooks)
+
+
 def _affine(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` without a gradient, and on the CPU without its extra pass for the bias."""
+    if x.device.type == "cpu" and x.dtype == torch.bfloat16 and x.numel():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 

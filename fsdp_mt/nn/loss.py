@@ -78,14 +78,17 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             for block, words, own_nll, own_sum in _blocks(
                 logits, target[rows, None], nll[rows], all_words[rows]
             ):
-                log_probs = block.log_softmax(dim=1, dtype=exact)
-                own_nll.copy_(log_probs.gather(1, words).squeeze(1)).neg_()
-                own_sum.copy_(log_probs.sum(dim=1)).neg_()
+                # One softmax serves both the loss and its gradient, as exp is the slow part.
+                wide = block.to(exact)
+                probs = wide.softmax(dim=1)
+                log_sum = wide.amax(dim=1) - probs.amax(dim=1).log_()
+                torch.sub(log_sum, wide.gather(1, words).squeeze(1), out=own_nll)
+                torch.sub(log_sum * block.size(1), wide.sum(dim=1), out=own_sum)
                 if count_correct:
-                    correct += (log_probs.argmax(dim=1, keepdim=True) == words).sum()
+                    correct += (wide.argmax(dim=1, keepdim=True) == words).sum()
                 if for_features or for_weight:
                     # The logits give way to their gradient: the prediction less the smoothed truth.
-                    grad = log_probs.exp_().sub_(on_others)
+                    grad = probs.sub_(on_others)
                     grad.scatter_add_(1, words, grad.new_full(words.shape, -extra_on_target))
                     block.copy_(grad if ctx.scale == 1 else grad.mul_(ctx.scale))
             if features_grad is not None:

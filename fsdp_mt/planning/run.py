@@ -33,7 +33,7 @@ class Model:
     encoder: Stack
     decoder: Stack
     tables: int  # embeddings and output projection: 1 if all are tied, up to 3 if none is
-    hidden_copies: int = 1  # that backward needs: one more for GELU, and one for dropout
+    hidden_copies: int = 1  # that backward needs: two with GELU or activation dropout
 
     @property
     def stacks(self) -> tuple[Stack, Stack]:

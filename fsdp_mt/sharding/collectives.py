@@ -1,13 +1,16 @@
 """The collectives of sharded training, on NCCL, on gloo, and in a process that is alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 # torch 2.13 renamed these two, and warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_torch_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+_CPU_BLOCK = 2**16  # elements that stay in the cache from one operation to the next
 
 
 class SingleProcess:
@@ -28,18 +31,43 @@ def all_gather(full: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
         _all_gather(full, own, group=group)
 
 
+def _all_gather(full: torch.Tensor, own: torch.Tensor, group: Any) -> None:
+    if full.is_cuda:
+        _torch_all_gather(full, own, group=group)
+    else:
+        _exchange([own] * group.size(), full.view(group.size(), -1).unbind(), group)
+
+
 def reduce_scatter(full: torch.Tensor, group: Any, dtype: torch.dtype) -> torch.Tensor:
     """This rank's part, (n) in `dtype`, of the sum of every rank's `full`, (ranks * n)."""
     if group.size() == 1:
         return full.to(dtype)
-    if dist.get_backend(group) == dist.Backend.GLOO:
-        # gloo's reduce-scatter is an all-reduce of everything, and up to three times slower.
-        parts = torch.empty_like(full)
-        dist.all_to_all_single(parts, full, group=group)
-        return parts.view(group.size(), -1).sum(dim=0, dtype=dtype)
-    part = full.new_empty(full.numel() // group.size())
-    _reduce_scatter(part, full, group=group)
-    return part.to(dtype)
+    size = full.numel() // group.size()
+    if full.is_cuda:
+        part = full.new_empty(size)
+        _reduce_scatter(part, full, group=group)
+        return part.to(dtype)
+
+    outgoing = full.view(group.size(), size).unbind()
+    parts = [own if n == group.rank() else torch.empty_like(own) for n, own in enumerate(outgoing)]
+    _exchange(outgoing, parts, group)
+    total = full.new_empty(size, dtype=dtype)
+    for block, first, *others in zip(*(t.split(_CPU_BLOCK) for t in (total, *parts)), strict=True):
+        block.copy_(first)
+        for other in others:
+            block.add_(other)
+    return total
+
+
+def _exchange(
+    outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], group: Any
+) -> None:
+    """Swap a tensor with each other rank. gloo's collectives copy them twice more on the way."""
+    others = [(group.rank() + step) % group.size() for step in range(1, group.size())]
+    transfers = [group.recv([incoming[other]], other, 0) for other in others]
+    transfers += [group.send([outgoing[other]], other, 0) for other in others]
+    for transfer in transfers:
+        transfer.wait()
 
 
 def all_reduce(tensor: torch.Tensor, group: Any, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:

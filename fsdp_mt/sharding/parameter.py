@@ -138,7 +138,7 @@ class ShardedParameter:
         self.used = [used or grad is not None for used, grad in zip(self.used, grads, strict=True)]
         return torch.cat(
             [
-                self._full.new_zeros(size) if grad is None else grad.reshape(-1)
+                self._full.new_zeros(size) if grad is None else grad.to_dense().reshape(-1)
                 for grad, size in zip([*grads, None], [*self._sizes, self._padding], strict=True)
             ]
         )

@@ -1,0 +1,62 @@
+"""Compares what `fsdp-mt plan` predicts with the measured peak of CPU ranks.
+
+python -m benchmarks.planner
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fairseq import options
+from tabulate import tabulate
+
+from benchmarks import workload
+from benchmarks.jobs import Job, fairseq_train
+from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf, parse_args_and_arch
+from fairseq_plugins.planner import make_plan
+
+UPDATES, LENGTH = 3, 20
+
+# The architecture's size, the vocabulary, the ranks, and more flags.
+SETTINGS = [
+    ("tiny", 8_000, 1, "--max-tokens 8192"),
+    ("tiny", 128_000, 2, "--max-tokens 1024 --recompute-policy all"),
+    ("base", 8_000, 2, "--max-tokens 2048"),
+    ("base", 32_000, 3, "--max-tokens 1024 --recompute-policy selective"),
+    ("base", 128_000, 2, "--max-tokens 512 --recompute-policy every:2 --no-reshard-after-forward"),
+    ("big", 32_000, 2, "--max-tokens 512 --recompute-policy all --cpu-offload"),
+]
+
+
+def predicted(flags: str, ranks: int) -> int:
+    args = parse_args_and_arch(options.get_training_parser(), flags.split())
+    return make_plan(convert_namespace_to_omegaconf(args), ranks, length=LENGTH).memory().totals[1]
+
+
+def measured(flags: str, ranks: int) -> int:
+    with Job(ranks, fairseq_train, flags) as job:
+        reports = [job.update() for _ in range(UPDATES)]
+    return max(report.peak_bytes for report in reports[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    workload.add_corpus_argument(parser)
+    args = parser.parse_args()
+    rows: list[Any] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for size, vocabulary, ranks, more in SETTINGS:
+            data = workload.prepare(args.multi30k, Path(scratch), vocabulary)
+            own = f"--arch fsdp_transformer_{size} --no-save {more}"
+            flags = workload.flags(data, workload.OURS, own)
+            plan, peak = predicted(flags, ranks), measured(flags, ranks)
+            rows.append((size, vocabulary, ranks, more, plan / 1e9, peak / 1e9, plan / peak - 1))
+            print(".", end="", file=sys.stderr, flush=True)
+    titles = ("Model", "Vocabulary", "Ranks", "Flags", "Plan (GB)", "Measured", "Error")
+    print("\n" + tabulate(rows, titles, "github", ("", "", "", "", ".2f", ".2f", "+.1%"), ","))
+
+
+if __name__ == "__main__":
+    main()

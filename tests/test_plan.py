@@ -1,0 +1,126 @@
+"""`fsdp-mt plan`. Its agreement with measured peaks is in benchmarks/planner.py."""
+
+import json
+import logging
+import shlex
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from fairseq_plugins.planner import make_plan, warn_if_too_large
+from fairseq_plugins.recipes import compose_recipe
+from fsdp_mt.planning import machine
+from fsdp_mt.planning.memory import saved_by_layer
+from fsdp_mt_cli.main import main
+from tests.commands import REPO
+from tests.mixes import toy_task
+from tests.runs import OURS, PLUGIN, SAVERS, flags, parse, train
+
+HUGE = "model=fsdp_transformer_m2m_12b dataset.max_tokens=8192 --vocab-size 128112"
+
+
+def compose(overrides):
+    return compose_recipe(REPO / "recipes" / "tiny.yaml", overrides.split())
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(arguments):
+        main(["plan", "multi30k", *shlex.split(arguments)])
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in arguments else text
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=fsdp_transformer_m2m_12b",
+        "model.share_all_embeddings=false model.decoder_layers=1 model.encoder_embed_dim=64",
+        "model.share_all_embeddings=false model.share_decoder_input_output_embed=true",
+    ],
+)
+def test_it_counts_the_models_parameters(overrides):
+    cfg = compose(overrides)
+    with torch.device("meta"):
+        model = toy_task(500).build_model(cfg.model)
+    expected = sum(param.numel() for param in model.parameters())
+    assert make_plan(cfg, vocabulary=500).model.parameters == expected
+
+
+@pytest.mark.parametrize("overrides", ["", "model.activation_fn=gelu model.activation_dropout=0.1"])
+def test_it_knows_what_the_layers_save_for_backward(overrides):
+    cfg = compose(f"model.checkpoint_activations=false model.attention_dropout=0.1 {overrides}")
+    plan, model = make_plan(cfg, vocabulary=31), toy_task().build_model(cfg.model)
+    x, source = (torch.randn(3, 32, 128, requires_grad=True) for _ in range(2))
+    bias = torch.zeros(3, 1, 1, 32)
+    calls = {
+        plan.model.encoder: lambda: model.encoder.layers[0](x, bias),
+        plan.model.decoder: lambda: model.decoder.layers[0](x, bias, source, bias, None, False),
+    }
+    shared = {tensor.data_ptr() for tensor in (source, *model.parameters())}
+    for stack, call in calls.items():
+        saved = []
+        with saved_tensors_hooks(saved.append, lambda _: None):
+            call()
+        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+        actual = sum(size for address, size in sizes.items() if address not in shared)
+        expected = saved_by_layer(plan.model, stack, plan.run) * 3 * 32 * 4
+        assert actual == pytest.approx(expected, rel=0.01)
+
+
+def test_the_settings_that_it_names_fit_and_keep_the_update(plan):
+    machine = "--ranks 64 --json --device-memory"
+    lavish = "model.checkpoint_activations=false distributed_training.cpu_offload=false"
+    totals = []
+    for gigabytes in (80, 40, 16):
+        first = plan(f"{HUGE} {lavish} {machine} {gigabytes}")
+        overrides = first["fastest"]["overrides"]
+        second = plan(f"{HUGE} {lavish} {machine} {gigabytes} {' '.join(overrides)}")
+        assert (first["fits"], second["fits"]) == (gigabytes == 80, True)
+        assert second["device"] == first["fastest"]["device"]
+        assert second["fastest"]["overrides"] == []
+        cfg = compose(f"dataset.max_tokens=8192 {' '.join(overrides)}")
+        assert cfg.dataset.max_tokens * cfg.optimization.update_freq[0] == 8192
+        totals.append(second["device"]["total"])
+    assert totals[0] > totals[1] > totals[2]
+
+
+def test_gpu_figures_are_marked_and_a_hopeless_case_is_told(plan):
+    text = plan(f"{HUGE} --ranks 64 --device-memory 4")
+    assert "predictions that have not been checked against a GPU" in text
+    assert "No others fit" in text
+
+
+def test_a_full_checkpoint_counts_against_the_host(plan):
+    report = plan(f"{HUGE} --ranks 64 --device-memory 80 --host-memory 10 --json")
+    assert not report["fits"]
+    assert "distributed_training.use_sharded_state=true" in report["fastest"]["overrides"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "Add task.data=DIR or --vocab-size N"),
+        ("model=transformer --vocab-size 9", "knows only fsdp_transformer"),
+        ("common.cpu=true --device-memory 9", "CPU ranks have no device memory"),
+    ],
+)
+def test_what_it_cannot_plan_is_refused(arguments, message, plan):
+    with pytest.raises(SystemExit, match=message):
+        plan(arguments)
+
+
+def test_train_warns_of_settings_that_will_not_fit(data, tmp_path, monkeypatch, caplog):
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--max-tokens 4000000 --max-update 1")
+    caplog.set_level(logging.WARNING)
+    monkeypatch.setattr(machine, "host_bytes", lambda: 10**11)
+    warn_if_too_large(parse(command))
+    assert not caplog.text
+
+    monkeypatch.setattr(machine, "host_bytes", lambda: 10**9)
+    train(command)
+    assert "will probably run out of memory" in caplog.text
+    assert "optimization.update_freq=" in caplog.text
