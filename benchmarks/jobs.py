@@ -164,3 +164,4 @@ def fairseq_train(turns: Turns, flags: str) -> None:
     train.train, train.validate_and_save = wait_then_train, report_then_wait
     sys.argv = ["fairseq-train", *flags.split()]
     train.cli_main()
+    print(f"The whole run's peak was {peak_bytes()} bytes.")

@@ -1,6 +1,6 @@
 """Times the CPU choices of `fsdp_mt.nn` and `fsdp_mt.optim` against what they replace.
 
-    python benchmarks/operations.py
+    python -m benchmarks.operations
 
 Each pair alternates on one thread. The ratio is the median of the other's time over ours.
 """

@@ -4,7 +4,7 @@ python -m benchmarks.optimizer
 """
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from fairseq.optim.adam import Adam
@@ -14,7 +14,11 @@ from benchmarks.operations import seconds
 from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
 
-SHAPES = [(1024, 1024)] * 32 + [(4096, 1024)] * 16  # as in eight layers of Transformer-big
+# Eight layers of Transformer-big, as FSDP gives them to an optimizer and as a plain model does.
+LAYOUTS = {
+    "a flat tensor for each layer": [(12 * 1024**2,)] * 8,
+    "separate matrices": [(1024, 1024)] * 32 + [(4096, 1024)] * 16,
+}
 TOKENS, CLIP, ROUNDS = 4096, 1.0, 9
 OPTIONS = {"lr": 1e-4, "weight_decay": 0.01}
 
@@ -54,17 +58,16 @@ def deepspeed_step(params: list[torch.Tensor], grads: list[torch.Tensor]) -> _St
     return step
 
 
-def main() -> None:
-    torch.set_num_threads(1)
-    fresh = [torch.randn(shape) for shape in SHAPES]
-    grads = [torch.empty(shape) for shape in SHAPES]
+def compare(layout: str, shapes: Sequence[Sequence[int]]) -> None:
+    fresh = [torch.randn(shape) for shape in shapes]
+    grads = [torch.empty(shape) for shape in shapes]
     steps = {}
     for name, build in (
         ("fsdp-mt", our_step),
         ("fairseq", fairseq_step),
         ("DeepSpeed", deepspeed_step),
     ):
-        params = [torch.randn(shape, requires_grad=True) for shape in SHAPES]
+        params = [torch.randn(shape, requires_grad=True) for shape in shapes]
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad
         try:
@@ -77,7 +80,7 @@ def main() -> None:
         for name, step in steps.items():
             torch._foreach_copy_(grads, fresh)
             times[name].append(seconds(step))
-    print(f"{sum(grad.numel() for grad in grads):,} parameters")
+    print(f"{sum(grad.numel() for grad in grads):,} parameters, in {layout}")
     for name, own in times.items():
         ratios = [a / b for a, b in zip(own[1:], times["fsdp-mt"][1:], strict=True)]
         median, ratio = statistics.median(own[1:]), statistics.median(ratios)
@@ -85,4 +88,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    for item in LAYOUTS.items():
+        compare(*item)

@@ -1,6 +1,6 @@
 """Measures how `fsdp-mt prepare` grows with the corpus, and times it against fairseq's way.
 
-    python benchmarks/prepare.py [--corpus PATH --pair en-de] [--scale 0.1]
+    python -m benchmarks.prepare [--corpus PATH --pair en-de] [--scale 0.1]
 
 Each run is a command of its own, start-up included, on all the cores that this one may use. Memory
 is the peak of the summed resident sets of its processes, read from Linux's /proc.

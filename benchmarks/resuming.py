@@ -33,15 +33,20 @@ def measure(data: Path, layers: int, kinds: list[str], updates: int) -> None:
         # Saving starts after the last report, so the fresh peak is that of a run without it.
         fresh, log = run(f"{flags} {KINDS[kind]}", updates, until=updates)
         saving = float(re.findall(r"writing took ([\d.]+) seconds", log)[0])
+        peak = max(map(int, re.findall(r"peak was (\d+) bytes", log))) / 1e9
         size = sum(path.stat().st_size for path in (data / "checkpoints").rglob("*.pt")) / 1e9
         resumed, log = run(f"{flags} {KINDS[kind]} --no-save", updates, until=2 * updates)
         loading = float(re.findall(r"loading took ([\d.]+) seconds", log)[0])
         shutil.rmtree(data / "checkpoints")
         for rank, (before, after) in enumerate(zip(fresh, resumed, strict=True)):
-            rows.append((kind, size, saving, loading, rank, before, after, after / before))
+            rows.append((kind, size, saving, peak, loading, rank, before, after, after / before))
     print(re.findall(r"[\d,]+ trained parameters", log)[0])
-    titles = "Kind,GB on disk,Seconds to save,To load,Rank,Fresh peak (GB),Resumed,Ratio"
-    print(tabulate(rows, titles.split(","), "github", ("", ".2f", ".1f", ".1f", "", *[".3f"] * 3)))
+    titles = "Kind,GB on disk,Seconds to save,Peak with saving,Seconds to load,Rank,Fresh peak (GB),Resumed,Ratio"
+    print(
+        tabulate(
+            rows, titles.split(","), "github", ("", ".2f", ".1f", ".2f", ".1f", "", *[".3f"] * 3)
+        )
+    )
 
 
 def main() -> None:

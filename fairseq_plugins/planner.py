@@ -136,15 +136,22 @@ def _model(options: dict[str, Any], vocabulary: int | None, task: dict[str, Any]
         stack("decoder", "target_dict", encoder.width),
         tables=1 if options["share_all_embeddings"] else 2 if tied_output else 3,
         hidden_copies=1 + (str(options["activation_fn"]) != "relu" or drops_hidden),
+        dictionaries=max(2, len(_dictionaries(task, "target_dict"))),
     )
+
+
+def _dictionaries(task: dict[str, Any], option: str) -> list[Path]:
+    """fairseq loads one for each language, unless an option names one for all."""
+    named = task.get("fixed_dictionary") or task.get(option)
+    folder = Path(str(task.get("data")).split(os.pathsep)[0])
+    return [
+        path for path in ([Path(named)] if named else folder.glob("dict.*.txt")) if path.is_file()
+    ]
 
 
 def _vocabulary(task: dict[str, Any], option: str) -> int:
     """Without the language tokens, which are few."""
-    named = task.get("fixed_dictionary") or task.get(option)
-    folder = Path(str(task.get("data")).split(os.pathsep)[0])
-    paths = [Path(named)] if named else list(folder.glob("dict.*.txt"))
-    if not (paths and paths[0].is_file()):
+    if not (paths := _dictionaries(task, option)):
         raise OptionError("The vocabulary's size is unknown. Add task.data=DIR or --vocab-size N.")
     return 4 + max(paths, key=os.path.getsize).read_bytes().count(b"\n")
 

@@ -6,7 +6,8 @@ from fsdp_mt.planning.run import Model, Settings, Stack
 
 LOSS_CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}  # enough for the products to run at full speed
 
-_CPU_RUNTIME = 420e6  # Python, torch, fairseq and the kernels' caches
+_CPU_RUNTIME = 405e6  # Python, torch, fairseq and the kernels' caches
+_WORD = 170  # the bytes of an entry in one of fairseq's dictionaries
 _GPU_RUNTIME, _GPU_HOST_RUNTIME = 1.5e9, 2e9  # CUDA's context and NCCL's buffers; and their code
 _SLACK = 0.25  # what an allocator holds beyond the tensors that come and go in a step
 
@@ -42,11 +43,12 @@ def predict(model: Model, run: Settings) -> Memory:
         state["gradients"] -= min(kept, shard) / 2
     step["allocator"] = _SLACK * step["activations"]
 
+    words = _WORD * model.decoder.vocabulary * model.dictionaries
     if not run.on_gpu:
         step["activations"] += offloaded
-        return Memory({}, _whole(state | step | {"runtime": _CPU_RUNTIME}))
+        return Memory({}, _whole(state | step | {"runtime": _CPU_RUNTIME + words}))
     device = step | {"runtime": _GPU_RUNTIME}
-    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME}
+    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME + words}
     if run.offload:
         return Memory(_whole(device), _whole(state | host))
     # The largest unit is built whole on the host, and copied as it is flattened.

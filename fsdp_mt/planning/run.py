@@ -34,6 +34,7 @@ class Model:
     decoder: Stack
     tables: int  # embeddings and output projection: 1 if all are tied, up to 3 if none is
     hidden_copies: int = 1  # that backward needs: two with GELU or activation dropout
+    dictionaries: int = 2  # that the task holds
 
     @property
     def stacks(self) -> tuple[Stack, Stack]:
