@@ -1,6 +1,6 @@
 """Peak memory of a resumed run against a fresh one's, and the times to save and to load.
 
-python -m benchmarks.resuming [--deep]
+python -m benchmarks.resuming
 """
 
 import argparse
@@ -52,14 +52,13 @@ def measure(data: Path, layers: int, kinds: list[str], updates: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     workload.add_corpus_argument(parser)
-    parser.add_argument("--deep", action="store_true", help="30 + 30 layers; needs 20 GB of memory")
+    parser.add_argument("--layers", type=int, default=12, help="on each side of Transformer-big")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--updates", type=int, default=2, help="before the save, and after it")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         data = workload.prepare(args.multi30k, Path(scratch), 8_000)
-        if args.deep:
-            measure(data, layers=30, kinds=["sharded"], updates=3)
-        else:
-            measure(data, layers=6, kinds=list(KINDS), updates=2)
+        measure(data, args.layers, args.kinds, args.updates)
 
 
 if __name__ == "__main__":

@@ -143,7 +143,8 @@ def main() -> None:
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--updates", type=int, default=7, help="timed, after the warm-up")
-    parser.add_argument("--attention", choices=("sdpa", "eager"), default="sdpa", help="the peer's")
+    fastest = "sdpa" if torch.cuda.is_available() else "eager"
+    parser.add_argument("--attention", default=fastest, help="that of transformers: sdpa or eager")
     parser.add_argument("--plot", type=Path, default=Path("bench.png"))
     args = parser.parse_args()
 
