@@ -1,4 +1,4 @@
-"""Times the CPU choices of `fsdp_mt.nn` and `fsdp_mt.optim` against what they replace.
+"""Times the CPU choices of `fsdp_mt.nn` against what they replace.
 
     python -m benchmarks.operations
 
@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fairseq.optim.adam import Adam
 
+from fsdp_mt.devices import multiplies_natively
 from fsdp_mt.nn.attention import attend_by_products
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import linear
-from fsdp_mt.optim.adam import FusedAdam
 
 ROUNDS = 15
 
@@ -61,13 +60,10 @@ def main() -> None:
             )
         x = leaf(2048, 512, dtype=dtype)
         compare_with_backward(f"F.dropout, {kind}", F.dropout, dropout, x, 0.3)
-    operands = [leaf(*shape, dtype=torch.bfloat16) for shape in ((512, 512), (512, 512), (512,))]
-    compare_with_backward("F.linear, bfloat16", F.linear, linear, *operands)
-
-    params = [leaf(2_000_000, dtype=torch.float32) for _ in range(10)]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    compare("fairseq's Adam, 20M parameters", Adam(params).step, FusedAdam(params, 1e-3).step)
+    if not multiplies_natively("cpu", torch.bfloat16):
+        shapes = ((512, 512), (512, 512), (512,))
+        operands = [leaf(*shape, dtype=torch.bfloat16) for shape in shapes]
+        compare_with_backward("F.linear, bfloat16", F.linear, linear, *operands)
 
 
 if __name__ == "__main__":

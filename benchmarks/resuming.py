@@ -41,7 +41,7 @@ def measure(data: Path, layers: int, kinds: list[str], updates: int) -> None:
         for rank, (before, after) in enumerate(zip(fresh, resumed, strict=True)):
             rows.append((kind, size, saving, peak, loading, rank, before, after, after / before))
     print(re.findall(r"[\d,]+ trained parameters", log)[0])
-    titles = "Kind,GB on disk,Seconds to save,Peak with saving,Seconds to load,Rank,Fresh peak (GB),Resumed,Ratio"
+    titles = "Kind,GB,Save (s),Peak with it,Load (s),Rank,Fresh peak (GB),Resumed,Ratio"
     print(
         tabulate(
             rows, titles.split(","), "github", ("", ".2f", ".1f", ".2f", ".1f", "", *[".3f"] * 3)

@@ -23,6 +23,7 @@ from fsdp_mt.planning.search import fastest
 logger = logging.getLogger(__name__)
 
 _GPUS_IN_A_MACHINE = 8
+_RECOMPUTATION = ("model.checkpoint_activations", "fsdp.recompute_policy")
 _FUSED_LOSS = "fused_label_smoothed_cross_entropy"
 
 
@@ -37,6 +38,7 @@ class Plan:
     neighbours: int  # the ranks that share rank 0's host, itself included
     saves_full: bool
     has_cpu_adam: bool
+    batch_size: int | None  # in sentences
 
     def memory(self, run: Settings | None = None) -> Memory:
         return predict(self.model, run or self.run)
@@ -59,6 +61,10 @@ class Plan:
         """What turns the run into that one."""
         old, new = _options(self.run), _options(run)
         changed = {key: value for key, value in new.items() if value != old[key]}
+        if changed.keys() & set(_RECOMPUTATION):  # each of them can switch it on
+            changed |= {key: new[key] for key in _RECOMPUTATION}
+        if self.batch_size and run.tokens != self.run.tokens:
+            changed["dataset.batch_size"] = max(1, self.batch_size * run.tokens // self.run.tokens)
         if self.saves_full and not self.can_save(run):
             changed["distributed_training.use_sharded_state"] = True
         if self.has_cpu_adam and run.on_gpu and not run.offload:
@@ -95,6 +101,7 @@ def make_plan(
         _settings(cfg, options, ranks, on_gpu, length),
         *(device_bytes, host_bytes, neighbours, saves_full),
         has_cpu_adam=plain(cfg.optimizer).get("_name") == "cpu_adam",
+        batch_size=cfg.dataset.batch_size,
     )
 
 
@@ -103,7 +110,7 @@ def warn_if_too_large(cfg: Any) -> None:
         plan = make_plan(cfg)
     except OptionError:  # not a run that the planner knows
         return
-    if plan.can_save(plan.run):
+    if plan.can_save(plan.run) or fsdp_options(cfg).freeze:  # frozen weights need less
         return
     device, host = plan.memory().totals
     host += plan.saving(plan.run) // plan.neighbours

@@ -88,13 +88,15 @@ def multiplies_natively(device_type: str, dtype: torch.dtype) -> bool:
 
 
 def limit_kernel_caches() -> None:
-    """Call this before the first matrix product on the CPU.
+    """Prepare for batches of ever new shapes. Call this before the first matrix product.
 
     oneDNN compiles a kernel of half a megabyte for each shape, and two caches keep the last 1,024.
-    Batches rarely repeat a shape, so only the layers of one batch gain from them.
+    Batches rarely repeat a shape, so only the layers of one batch gain from them. cuDNN's attention
+    also plans each new shape, which torch's other kernels needn't.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def tune_malloc_of_children() -> None:

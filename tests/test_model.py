@@ -181,3 +181,10 @@ def test_a_hook_on_one_of_the_joined_projections_still_counts():
         torch.testing.assert_close(criterion(model, batch(5))[0], before)
     values.register_forward_hook(lambda module, args, output: output * 0)
     assert criterion(model, batch(5))[0] != before
+
+
+def test_autocast_reaches_the_joined_projections():
+    attention = ours()[0].encoder.layers[0].self_attn
+    with torch.autocast("cpu", torch.bfloat16):
+        parts = attention.project(torch.randn(2, 3, 16), "qkv", None)
+    assert [part.dtype for part in parts] == [torch.bfloat16] * 3

@@ -124,3 +124,21 @@ def test_train_warns_of_settings_that_will_not_fit(data, tmp_path, monkeypatch, 
     train(command)
     assert "will probably run out of memory" in caplog.text
     assert "optimization.update_freq=" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "model.checkpoint_activations=false fsdp.recompute_policy=selective",
+        "model.checkpoint_activations=false fsdp.recompute_policy=all",
+        "dataset.max_tokens=null dataset.batch_size=64 optimization.update_freq=4",
+    ],
+)
+@pytest.mark.parametrize("gigabytes", [14, 80])
+def test_its_overrides_give_the_run_that_it_has_priced(start, gigabytes):
+    def planned(*more):
+        cfg = compose(" ".join(["model=fsdp_transformer_m2m_12b dataset.max_tokens=8192", *more]))
+        return make_plan(cfg, 64, gigabytes * 10**9, vocabulary=128112)
+
+    first = planned(start)
+    assert planned(start, *first.overrides(first.fastest())).run == first.fastest()

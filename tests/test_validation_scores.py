@@ -95,6 +95,7 @@ def assert_scores(row, results):
         (2, SAVERS, None),
         (2, f"{SAVERS} --no-reshard-after-forward", 0),
         (2, f"{SAVERS} --not-fsdp-flatten-parameters --max-tokens-valid 400", 0),
+        (2, "--pipeline-model-parallel --pipeline-devices 0,1,2", None),
         (3, SAVERS, 0),
         (3, SAVERS, 50_000),  # one of the two decoder layers
     ],

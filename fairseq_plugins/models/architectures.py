@@ -1,5 +1,6 @@
 """The named sizes of `fsdp_transformer`."""
 
+import copy
 import functools
 from argparse import Namespace
 from typing import Any
@@ -57,11 +58,13 @@ def is_ours(options: Any) -> bool:
 
 def complete_options(options: Namespace | DictConfig) -> dict[str, Any]:
     """Such a node with all its values. Under plain Hydra, the preset has yet to be applied."""
-    if isinstance(options, Namespace):
-        return dict(vars(options))
-    node = OmegaConf.create(OmegaConf.to_container(options, resolve=True))
-    ARCH_CONFIG_REGISTRY[node._name](node)
-    return OmegaConf.to_container(node)
+    if isinstance(options, DictConfig):
+        node = OmegaConf.create(OmegaConf.to_container(options, resolve=True))
+        ARCH_CONFIG_REGISTRY[node._name](node)
+        options = Namespace(**OmegaConf.to_container(node))
+    options = copy.copy(options)
+    base_architecture(options)  # which a user's own architecture may have left out
+    return vars(options)
 
 
 for _name, _values in _PRESETS.items():

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 METRICS = ("bleu", "chrf")
 
+_FEWEST_TOKENS = 1024
+
 
 class _Direction(NamedTuple):
     pair: Pair
@@ -41,10 +43,11 @@ class ValidationScores:
     def __init__(self, options: Any, task: FsdpTranslationTask, model: Any) -> None:
         """`options` is the `dataset` node of the config."""
         # These two are text if they come straight from fairseq's flags.
-        self._limits = (
-            int(options.max_tokens_valid or BATCH_TOKENS),
-            int(options.batch_size_valid or 0),
-        )
+        tokens = int(options.max_tokens_valid or BATCH_TOKENS)
+        if tokens == options.max_tokens:  # each beam has caches of its own
+            beam = GenerationConfig(**task.args.eval_bleu_args).beam
+            tokens = max(tokens // max(beam, 1), min(tokens, _FEWEST_TOKENS))
+        self._limits = tokens, int(options.batch_size_valid or 0)
         self._subsets = {
             subset: list(_directions(task, subset, model))
             for subset in options.valid_subset.split(",")

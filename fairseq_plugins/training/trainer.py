@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,12 @@ from fairseq.data.iterators import EpochBatchIterator
 from fairseq.logging import metrics
 from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer as StockTrainer
-from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import FORMAT_VERSION
-from fairseq_plugins.checkpoints.differences import vocabulary_of
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training import optimizer_state, resume, saving, signals
 from fairseq_plugins.training.best_metric import check_best_metric
+from fairseq_plugins.training.capture import capture
 from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.memory import MemoryPeaks
 from fairseq_plugins.training.savers import apply_fsdp_options
@@ -266,42 +263,7 @@ class Trainer(StockTrainer):
             gather: whether rank 0 gets whole tensors, or each rank a `Slice` of a sharded one.
         """
         self._has_unsaved_validation = False
-        criterion, task_state = self.get_criterion(), self.task.state_dict()
-        history = {
-            "criterion_name": type(criterion).__name__,
-            "optimizer_name": type(self.optimizer).__name__,
-            "lr_scheduler_state": self.lr_scheduler.state_dict(),
-            "num_updates": self.get_num_updates(),
-        }
-        extra: dict[str, Any] = {"metrics": metrics.state_dict()}
-        # Nothing reads these, and the stock --eval-bleu's are arrays, which only pickle can load.
-        extra["metrics"].pop("valid", None)
-        extra["previous_training_time"] = self.cumulative_training_time()
-        if self._task_uses_ema:
-            extra["ema"], extra["ema_fp32_params"] = (
-                self.ema.model.state_dict(),
-                self.ema.fp32_params,
-            )
-        elif self.cfg.ema.store_ema:
-            extra["ema"] = self.ema.state_dict(gather)
-        vocabulary = {k: v for k, v in vocabulary_of(self.task).items() if k not in task_state}
-        state = {
-            "args": None,
-            "cfg": OmegaConf.to_container(self.cfg, resolve=True, enum_to_str=True),
-            "model": self._weights(gather),
-            "criterion": criterion.state_dict() if utils.has_parameters(criterion) else None,
-            "optimizer_history": [*(self._optim_history or ()), history],
-            "task_state": task_state,
-            "extra_state": extra,
-            "fsdp_mt": {
-                "format_version": FORMAT_VERSION,
-                "time": time.time(),
-                "vocabulary": vocabulary,
-            },
-        }
-        if not self.cfg.checkpoint.no_save_optimizer_state:
-            state["last_optimizer_state"] = optimizer_state.capture(self, gather)
-        return state
+        return capture(self, gather)
 
     def _weights(self, gather: bool) -> dict[str, Any]:
         weights, masters = self.get_model().state_dict(), optimizer_state.masters(self)

@@ -27,6 +27,8 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.is_autocast_enabled(input.device.type):
+            return super().forward(input)
         return _JointLinear.apply(input, self.weight, self.bias)
 
 
@@ -39,7 +41,7 @@ class LastLinear(nn.Linear):
 
 def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
     """The outputs of several layers with biases, side by side, from one product."""
-    if any(map(_is_customised, layers)):
+    if any(map(_is_customised, layers)) or torch.is_autocast_enabled(x.device.type):
         return torch.cat([layer(x) for layer in layers], dim=-1)
     return _JointLinear.apply(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
 

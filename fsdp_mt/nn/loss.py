@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 from fsdp_mt.nn.linear import widen
 from fsdp_mt.planning.memory import LOSS_CHUNK_TOKENS
 
-# Elements that a CPU takes through several operations while they are in its cache.
-_CPU_BLOCK = 2**19
+# Elements that go through several operations together: on a CPU, while they are in its cache.
+_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 
 # Most of a softmax over a large vocabulary lies below fp16's smallest number, unless it is scaled.
 _FP16_GRAD_SCALE = 2.0**14
@@ -115,8 +115,8 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
 
 
 def _blocks(matrix: torch.Tensor, *beside: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """A few rows at a time, with the same rows of the other tensors. A GPU takes all at once."""
-    rows = len(matrix) if matrix.is_cuda else _CPU_BLOCK // matrix.size(1)
+    """A few rows at a time, with the same rows of the other tensors."""
+    rows = _BLOCK[matrix.device.type] // matrix.size(1)
     return zip(*(tensor.split(max(rows, 1)) for tensor in (matrix, *beside)), strict=True)
 
 
