@@ -153,7 +153,10 @@ class ShardedParameter:
         # Adding on the device keeps all of this in stream order, so the host never waits.
         if so_far is not None:
             grad.add_(devices.upload(so_far, self.device))
+        self.master.grad = self.host_grad().copy_(grad, non_blocking=True)
+
+    def host_grad(self) -> torch.Tensor:
+        """The lasting buffer for an offloaded gradient."""
         if self._host_grad is None:
             self._host_grad = devices.host_buffer(self.master, self.device)
-        self._host_grad.copy_(grad, non_blocking=True)
-        self.master.grad = self._host_grad
+        return self._host_grad

@@ -46,6 +46,13 @@ class Tree:
         self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
         self._backward_is_open = False
 
+    def reserve_gradients(self) -> None:
+        """If backward made the host's buffers, they would pin the holes that it leaves."""
+        for unit in self.units:
+            for shard in unit.wrapper._shards:
+                if unit.wrapper.move_grads_to_cpu and shard.master.requires_grad:
+                    shard.host_grad()
+
     def open_backward(self) -> None:
         """Have `_close_backward` run when autograd is done. Any unit may be the first to ask."""
         if not self._backward_is_open:
@@ -113,6 +120,8 @@ class Unit:
         if self.tree.depth == 0:
             self.tree.gather_stream.wait_for_compute()  # for the optimizer's step
             self.tree.last_called = None
+            if torch.is_grad_enabled():
+                self.tree.reserve_gradients()
         self.tree.depth += 1
         try:
             self._gather()  # always, as nothing tells whether the masters have changed

@@ -93,8 +93,10 @@ class StoredTensor(torch.Tensor):
         return StoredTensor(extents, shape, self.dtype)
 
     def read(self) -> torch.Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        buffer = tensor.view(-1).view(torch.uint8).numpy().data
+        return self._read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+
+    def _read_into(self, tensor: torch.Tensor) -> torch.Tensor:
+        buffer = tensor.detach().view(-1).view(torch.uint8).numpy().data
         for extent in self._extents:
             extent.read_into(buffer[: extent.size])
             buffer = buffer[extent.size :]
@@ -113,7 +115,16 @@ class StoredTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is torch.ops.aten.copy_.default and _can_receive(*args[:2]):
+            return args[1]._read_into(args[0])
         return function(*read_all(args), **read_all(kwargs or {}))
+
+
+def _can_receive(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether the bytes can go straight there. Buffers on the way would leave holes in the heap."""
+    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    is_plain = type(target) in (torch.Tensor, torch.nn.Parameter) and target.is_contiguous()
+    return is_alike and is_plain and target.device.type == "cpu" and target.numel() > 0
 
 
 def flat_part(tensor: torch.Tensor, start: int, shape: Sequence[int]) -> torch.Tensor:
