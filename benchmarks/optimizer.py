@@ -15,7 +15,7 @@ from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
 
 # Eight layers of Transformer-big, as FSDP gives them to an optimizer and as a plain model does.
-LAYOUTS = {
+LAYOUTS: dict[str, Sequence[Sequence[int]]] = {
     "a flat tensor for each layer": [(12 * 1024**2,)] * 8,
     "separate matrices": [(1024, 1024)] * 32 + [(4096, 1024)] * 16,
 }

@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,7 +52,7 @@ def take_turns(
     """For each system, each update's reports, one from each rank."""
     shared = ("--no-save", "--checkpoint-activations" * setting.recompute)
     peer = (workload.vocabulary_size(data), setting.recompute, args.attention)
-    mains = {
+    mains: dict[str, tuple[Any, ...]] = {
         US: (fairseq_train, workload.flags(data, workload.OURS, *shared)),
         "transformers": (transformers_peer.train, *peer),
         STOCK: (fairseq_train, workload.flags(data, workload.STOCK, *shared)),

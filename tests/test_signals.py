@@ -89,10 +89,10 @@ def train_until_signalled(command, update):
 
     step = FairseqTask.train_step
 
-    def signalled_step(task, **arguments):
+    def signalled_step(task, sample, **arguments):
         if arguments["update_num"] == update - 1:
             signal.raise_signal(signal.SIGUSR1)
-        return step(task, **arguments)
+        return step(task, sample, **arguments)
 
     with mock.patch.object(FairseqTask, "train_step", signalled_step):
         return train(command)

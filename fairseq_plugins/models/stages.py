@@ -95,6 +95,7 @@ def _prepare_for_generation(encoder: Any, decoder: Any, home: torch.device) -> N
 
         return call
 
+    encoder.skips_padding = False  # a packing lies on one device
     encoder.forward = with_results_at_home(encoder.forward)
     decoder.extract_features = with_results_at_home(decoder.extract_features)
     reorder = decoder.reorder_incremental_state

@@ -51,6 +51,8 @@ def _with_memory_savers(layer: nn.Module, cfg: Any) -> nn.Module:
 
 
 class Encoder(TransformerEncoderBase):
+    skips_padding = True
+
     def __init__(self, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerEncoder")
@@ -63,7 +65,7 @@ class Encoder(TransformerEncoderBase):
         padding = src_tokens.eq(self.padding_idx)  # (batch, length)
         x, _ = self.forward_embedding(src_tokens)
         bias = attention_bias(padding[:, None, None], x.dtype)
-        packing = Packing.of(padding)
+        packing = Packing.of(padding) if self.skips_padding else None
         x = pack(x, packing)
         for layer in self.layers:
             x = layer(x, bias, packing)

@@ -1,9 +1,9 @@
 """Tells an encoder's modules the number of updates, without gathering their weights."""
 
-from torch import nn
+from typing import Any
 
 
-def set_num_updates(encoder: nn.Module, num_updates: int) -> None:
+def set_num_updates(encoder: Any, num_updates: int) -> None:
     """fairseq's goes through `apply`, in which FSDP gathers each layer, for every batch."""
     for module in encoder.modules():
         if module is not encoder and hasattr(module, "set_num_updates"):

@@ -79,7 +79,8 @@ def iterator_at(state: Mapping[str, Any], trainer: "Trainer", **options: Any) ->
     frequencies = trainer.cfg.optimization.update_freq
     frequency = frequencies[min(epoch, len(frequencies)) - 1]
     if len(batches) - done < (frequency if trainer.cfg.optimization.skip_remainder_batch else 1):
-        return trainer.get_train_iterator(epoch + 1, load_dataset=True, **options)
+        has_shards = trainer.task.has_sharded_data("train")
+        return trainer.get_train_iterator(epoch + 1, load_dataset=has_shards, **options)
 
     # The loop's counter is only for show, but it must start at a whole number of updates.
     shown = max(0, len(iterator) - len(batches) + done)

@@ -77,9 +77,12 @@ def save_if_due(cfg: Any, trainer: "Trainer", iterator: Any, score: float | None
     _save(cfg, trainer, iterator, score, lambda folder: folder.due(*facts))
 
 
-def save_on_signal(cfg: Any, trainer: "Trainer", iterator: Any) -> None:
-    facts = (iterator.epoch, trainer.get_num_updates())
-    _save(cfg, trainer, iterator, None, lambda folder: folder.for_interruption(*facts))
+def saver_for_signal(cfg: Any, trainer: "Trainer", iterator: Any) -> Callable[[], None]:
+    """Saves at the present position, even if the loop has fetched more batches by then."""
+    facts, position = (iterator.epoch, trainer.get_num_updates()), position_of(iterator, trainer)
+    return lambda: _save(
+        cfg, trainer, iterator, None, lambda folder: folder.for_interruption(*facts), position
+    )
 
 
 def _save(
@@ -88,6 +91,7 @@ def _save(
     iterator: Any,
     score: float | None,
     choose_names: Callable[[SaveDir], list[Path]],
+    position: dict[str, Any] | None = None,
 ) -> None:
     if cfg.no_save:
         return
@@ -102,7 +106,7 @@ def _save(
     state = trainer.checkpoint_state(gather=not trainer.cfg.distributed_training.use_sharded_state)
     state["extra_state"] |= loop_state.loop_state() | {
         "val_loss": score,
-        "train_iterator": position_of(iterator, trainer),
+        "train_iterator": position or position_of(iterator, trainer),
         "random_states": collectives.all_gather_objects(random_state(trainer.device), group),
     }
     index, shard = shards.split(state, save, group.rank(), group.size())

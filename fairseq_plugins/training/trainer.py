@@ -84,13 +84,15 @@ class Trainer(StockTrainer):
             logger.info(
                 "A signal has come: saving and stopping after %d updates.", self._num_updates
             )
-            saving.save_on_signal(self.cfg.checkpoint, self, self._iterators["train"])
+            iterator = self._iterators["train"]
+            self._save_for_signal = saving.saver_for_signal(self.cfg.checkpoint, self, iterator)
+            self._save_for_signal()
         return log
 
     def _stop_if_signalled(self) -> None:
         if self._was_signalled:
             if self._has_unsaved_validation:  # which patience and the scheduler have counted
-                saving.save_on_signal(self.cfg.checkpoint, self, self._iterators["train"])
+                self._save_for_signal()
             raise signals.Stop
 
     def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], float]:

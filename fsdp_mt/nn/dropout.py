@@ -52,7 +52,7 @@ _Mask = tuple[torch.Tensor, Callable[[], torch.Tensor]]  # ones and zeros, and a
 
 
 def _draw_on_cpu(x: torch.Tensor, dropped: int) -> _Mask:
-    """torch gives only the seed. Its own kernel takes twenty times as long for each element."""
+    """torch gives only the seed, as its own kernel draws a double for each element."""
     seed, shape, dtype = int(torch.randint(2**62, ())), x.shape, x.dtype
 
     def draw() -> torch.Tensor:

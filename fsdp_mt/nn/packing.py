@@ -41,10 +41,10 @@ class _Move(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, packing: Packing, packs: bool) -> torch.Tensor:
         ctx.packing, ctx.packs = packing, packs
         if packs:
-            return x.flatten(end_dim=1).index_select(0, packing.places.to(x.device))
+            return x.flatten(end_dim=1).index_select(0, packing.places)
         padded = x.new_empty(*packing.shape, x.size(1))
-        rows = torch.index_select(x, 0, packing.tokens.to(x.device), out=padded.flatten(end_dim=1))
-        rows.index_fill_(0, packing.holes.to(x.device), 0)
+        rows = torch.index_select(x, 0, packing.tokens, out=padded.flatten(end_dim=1))
+        rows.index_fill_(0, packing.holes, 0)
         return padded
 
     @staticmethod
