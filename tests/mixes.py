@@ -91,11 +91,14 @@ def batch(seed, vocabulary=31):
             [rng.randrange(4, vocabulary) for _ in range(rng.randint(1, 7))] for _ in range(rows)
         ]
 
+    return collate(sentences(), sentences())
+
+
+def collate(sources, targets):
     def pad(lines, side):
         tensors = [torch.tensor(line) for line in lines]
         return torch.nn.utils.rnn.pad_sequence(tensors, True, 1, side)
 
-    sources, targets = sentences(), sentences()
     return {
         "ntokens": sum(len(line) + 1 for line in targets),
         "target": pad([[*line, 2] for line in targets], "right"),

@@ -42,19 +42,7 @@ def batch(seed, rows, source_length, target_length):
         lengths = [longest, *(rng.randint(1, longest) for _ in range(rows - 1))]
         return [[rng.randrange(4, 31) for _ in range(length - 1)] for length in lengths]
 
-    def pad(lines, side):
-        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, lines)), True, 1, side)
-
-    sources, targets = sentences(source_length), sentences(target_length)
-    return {
-        "ntokens": sum(len(line) + 1 for line in targets),
-        "target": pad([[*line, 2] for line in targets], "right"),
-        "net_input": {
-            "src_tokens": pad([[*line, 2] for line in sources], "left"),
-            "src_lengths": torch.tensor([len(line) + 1 for line in sources]),
-            "prev_output_tokens": pad([[2, *line] for line in targets], "right"),
-        },
-    }
+    return mixes.collate(sentences(source_length), sentences(target_length))
 
 
 def reference(case):

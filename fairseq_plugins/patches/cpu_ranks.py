@@ -3,17 +3,15 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from fairseq import utils
 from fairseq.distributed.utils import get_global_group
+
+from fsdp_mt.sharding.collectives import all_gather_objects
 
 
 def all_gather_list(data: Any, group: Any = None, max_size: int = 0) -> list[Any]:
     """fairseq's gathers Python objects through a CUDA buffer, whatever the ranks run on."""
-    group = group or get_global_group()
-    gathered: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, utils.move_to_cpu(data), group)
-    return gathered
+    return all_gather_objects(utils.move_to_cpu(data), group or get_global_group())
 
 
 class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
