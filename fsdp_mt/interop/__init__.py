@@ -1,0 +1,1 @@
+"""Other libraries' models: transformers and CTranslate2. Both are optional."""
