@@ -79,7 +79,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
             theirs.close()
             self._lines.append(ours)
             self._processes.append(process)
-        self._receive()
+        self._is_ready = False  # so that several jobs can start side by side
 
     def update(self, messages: list[Any] | None = None) -> list[Report]:
         """Have the ranks take an update. When this returns, they sleep again."""
@@ -101,6 +101,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
         return Path(self._log.name).read_text()
 
     def _send(self, messages: list[Any]) -> None:
+        if not self._is_ready:
+            self._receive()
+            self._is_ready = True
         for line, message in zip(self._lines, messages, strict=True):
             line.send(message)
 

@@ -50,7 +50,10 @@ def take_turns(
     setting: Setting, data: Path, args: argparse.Namespace
 ) -> dict[str, list[list[Report]]]:
     """For each system, each update's reports, one from each rank."""
-    shared = ("--no-save", "--checkpoint-activations" * setting.recompute)
+    shared = (
+        f"--no-save --max-tokens {args.tokens}",
+        "--checkpoint-activations" * setting.recompute,
+    )
     peer = (workload.vocabulary_size(data), setting.recompute, args.attention)
     mains: dict[str, tuple[Any, ...]] = {
         US: (fairseq_train, workload.flags(data, workload.OURS, *shared)),
@@ -142,6 +145,7 @@ def main() -> None:
     workload.add_corpus_argument(parser)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--tokens", type=int, default=2048, help="the most in a rank's batch")
     parser.add_argument("--updates", type=int, default=7, help="timed, after the warm-up")
     fastest = "sdpa" if torch.cuda.is_available() else "eager"
     parser.add_argument("--attention", default=fastest, help="that of transformers: sdpa or eager")

@@ -31,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--confidence", action="store_true", help="add 95%% intervals, by sacrebleu's bootstrap"
     )
     parser.add_argument(
+        "--tokenize",
+        choices=("none", "13a", "intl", "char", "zh"),
+        help="BLEU's tokenizer: none for tokenized text (default: sacrebleu's for the language)",
+    )
+    parser.add_argument(
         "--zero-shot",
         action="store_true",
         help="add the other directions that the text has: reversed, or joined by a third language",
@@ -45,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         *(Translator(args.model, args.trust_checkpoint), args.data, args.split, args.beam),
         confidence=args.confidence,
         zero_shot=args.zero_shot,
+        tokenize=args.tokenize,
     )
     if args.json:
         print(json.dumps(report, indent=2))
@@ -67,6 +73,7 @@ def evaluate(
     *,
     confidence: bool = False,
     zero_shot: bool = False,
+    tokenize: str | None = None,
 ) -> Report:
     """`mean` is that of the directions that the data was prepared for, whatever else is scored."""
     texts, prepared = _texts(data, split), prepared_pairs(data)
@@ -74,7 +81,8 @@ def evaluate(
     for pair in prepared + others:
         translator.task(pair)  # refuses an unknown language before any time is spent
     rows = {
-        pair: _row(translator, pair, texts[pair], beam, confidence) for pair in prepared + others
+        pair: _row(translator, pair, texts[pair], beam, confidence, tokenize)
+        for pair in prepared + others
     }
     report = {str(pair): row for pair, row in rows.items()}
     report["mean"] = _mean([rows[pair] for pair in prepared])
@@ -94,18 +102,23 @@ def _texts(data: Path, split: str) -> dict[Pair, ParallelText]:
 
 
 def _row(
-    translator: "Translator", pair: Pair, text: ParallelText, beam: int, confidence: bool
+    translator: "Translator",
+    pair: Pair,
+    text: ParallelText,
+    beam: int,
+    confidence: bool,
+    tokenize: str | None,
 ) -> Row:
     from fsdp_mt.scoring import score, score_with_confidence
 
     sources, references = read_sides(text)
     outputs = translator.translate(sources, pair, beam)
     if confidence:
-        scores, margins = score_with_confidence(outputs, references, pair.target)
+        scores, margins = score_with_confidence(outputs, references, pair.target, tokenize)
         row = scores._asdict() | dict(zip(("bleu_ci", "chrf_ci"), margins, strict=True))
     else:
-        row = score(outputs, references, pair.target)._asdict()
-    copying = score(sources, references, pair.target)
+        row = score(outputs, references, pair.target, tokenize)._asdict()
+    copying = score(sources, references, pair.target, tokenize)
     return row | {
         "copy_bleu": copying.bleu,
         "copy_chrf": copying.chrf,

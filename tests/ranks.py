@@ -69,7 +69,10 @@ def _serve(rank, size, folder, pipe, backend, env):
     if hasattr(os, "SCHED_BATCH"):  # as the launcher does, for gloo's sake
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if size > torch.cuda.device_count():
+            # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
     if size > 1:
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
     while True:

@@ -93,8 +93,7 @@ def test_with_dropout_every_policy_gives_the_same_bits(our_model, precision, ran
 @pytest.mark.parametrize("precision", BOUNDS)
 @pytest.mark.parametrize("seed", range(10))
 def test_any_mix_on_gpus(seed, precision, ranks, stock):
-    size = min(2, torch.cuda.device_count())
-    mix = Mix.draw(seed, device="cuda", ranks=size, precision=precision)
+    mix = Mix.draw(seed, device="cuda", precision=precision)
     check(replace(mix, our_adam=mix.offload_weights), ranks, stock)
 
 

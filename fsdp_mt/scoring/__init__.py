@@ -17,21 +17,24 @@ class Scores(NamedTuple):
     signature: str
 
 
-def score(hypotheses: Sequence[str], references: Sequence[str], language: str) -> Scores:
-    return _measure(hypotheses, references, language, 1)[0]
+def score(
+    hypotheses: Sequence[str], references: Sequence[str], language: str, tokenize: str | None = None
+) -> Scores:
+    """`tokenize` names sacrebleu's tokenizer for BLEU. The default goes by the language."""
+    return _measure(hypotheses, references, tokenize or _tokenizer(language), 1)[0]
 
 
 def score_with_confidence(
-    hypotheses: Sequence[str], references: Sequence[str], language: str
+    hypotheses: Sequence[str], references: Sequence[str], language: str, tokenize: str | None = None
 ) -> tuple[Scores, list[float]]:
     """The scores, and half the widths of their 95% intervals by sacrebleu's bootstrap."""
-    return _measure(hypotheses, references, language, _RESAMPLES)
+    return _measure(hypotheses, references, tokenize or _tokenizer(language), _RESAMPLES)
 
 
 def _measure(
-    hypotheses: Sequence[str], references: Sequence[str], language: str, resamples: int
+    hypotheses: Sequence[str], references: Sequence[str], tokenize: str, resamples: int
 ) -> tuple[Scores, list[float]]:
-    bleu, chrf = BLEU(tokenize=_tokenizer(language), force=True), CHRF()
+    bleu, chrf = BLEU(tokenize=tokenize, force=True), CHRF()
     results = [metric.corpus_score(hypotheses, [references], resamples) for metric in (bleu, chrf)]
     signature = f"BLEU|{bleu.get_signature()} chrF2|{chrf.get_signature()}"
     # sacrebleu gives the interval only as text, and none if every resample scores 0.
