@@ -15,7 +15,7 @@ from fsdp_mt.errors import CheckpointError
 from fsdp_mt.state import files, shards
 from fsdp_mt.state.tensors import Key, map_tensors, read_all
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _NUMPY_BUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
 
@@ -46,6 +46,11 @@ _LARGE = {
 }
 
 _are_trusted = False
+
+
+def format_version(task_state: dict[str, Any]) -> int:
+    """The lowest that says all of it, so that earlier releases read what they can."""
+    return 3 if task_state.get("language_settings", {}).get("keep_source_eos") else 2
 
 
 def trust_checkpoints(are_trusted: bool) -> None:

@@ -20,6 +20,7 @@ def option_strings(task_name):
 
 def test_it_takes_every_flag_of_the_stock_task_with_its_default():
     own = {"--eval-bleu": False, "--eval-bleu-args": None}
+    own |= {"--extra-symbols": None, "--keep-source-eos": False}
     stock = option_strings("translation_multi_simple_epoch")
     assert option_strings("fsdp_translation") == stock | own
 
@@ -61,6 +62,25 @@ def test_directions_that_share_a_corpus_keep_their_own_language_tokens(data):
     torch.testing.assert_close(shared, batches(command))
 
 
+def test_a_kept_eos_stands_before_the_sources_token(data):
+    command = (
+        f"{data} --task fsdp_translation {PLUGIN} --lang-pairs en-de,de-en --encoder-langtok src "
+        "--decoder-langtok --lang-tok-replacing-bos-eos "
+        "--enable-reservsed-directions-shared-datasets"
+    )
+
+    def rows(command):
+        return sorted(
+            [[token for token in row.tolist() if token != 1] for row in sides]
+            for batch in batches(command)
+            for inputs in [batch["net_input"]]
+            for sides in zip(inputs["src_tokens"], inputs["prev_output_tokens"], strict=True)
+        )
+
+    expected = sorted([[*source[:-1], 2, source[-1]], target] for source, target in rows(command))
+    assert rows(f"{command} --keep-source-eos") == expected
+
+
 def test_without_lang_pairs_it_takes_all_that_the_data_has(data):
     command = f"{data} --task fsdp_translation {PLUGIN} --decoder-langtok"
     torch.testing.assert_close(batches(command), batches(f"{command} --lang-pairs en-de,en-fr"))
@@ -75,6 +95,7 @@ def test_without_lang_pairs_it_takes_all_that_the_data_has(data):
         ("""--eval-bleu-args '{"beam": 0}'""", "beam must be at least 1"),
         ("""--eval-bleu-args '{"beam": true}'""", "beam takes int"),
         ("--eval-bleu-args beam=2", "takes a Python dictionary"),
+        ("--keep-source-eos", "needs --lang-tok-replacing-bos-eos"),
         ("--lang-pairs en_de", "not a language pair"),
         ("--langs en,de", "en-fr contains languages that are not in the language dictionary"),
     ],

@@ -20,7 +20,12 @@ _ARCHITECTURE = re.compile(
     r"|no_decoder_final_norm|cross_self_attention|no_cross_attention"
     r"|share_all_embeddings|share_decoder_input_output_embed"
 )
-_LANGUAGE_TOKENS = ("encoder_langtok", "decoder_langtok", "lang_tok_replacing_bos_eos")
+_LANGUAGE_TOKENS = (
+    "encoder_langtok",
+    "decoder_langtok",
+    "lang_tok_replacing_bos_eos",
+    "keep_source_eos",
+)
 
 
 def vocabulary_of(task: Any) -> dict[str, list[str]]:

@@ -35,11 +35,13 @@ class FsdpTranslationConfig(FairseqDataclass):
     source_dict: Optional[str] = _option(None, "dictionary of all source languages")
     target_dict: Optional[str] = _option(None, "dictionary of all target languages")
     fixed_dictionary: Optional[str] = _option(None, "dictionary of all languages")
+    extra_symbols: Any = _option(None, "symbols that follow the dictionary's; set by finetuning")
 
     encoder_langtok: Optional[str] = _option(None, "start sources with the src or tgt token")
     decoder_langtok: bool = _option(False, "start targets with their language's token")
     lang_tok_style: str = _option("multilingual", "multilingual (__de__) or mbart ([de])")
     lang_tok_replacing_bos_eos: bool = _option(False, "put language tokens in place of BOS and EOS")
+    keep_source_eos: bool = _option(False, "with that, keep the source's EOS before its token")
     langtoks: Any = _option(None, "tokens by kind of data, like {'mined': ('src.mined', 'tgt')}")
     langtoks_specs: Any = _option("main", "kinds of data that have language tokens of their own")
     keep_inference_langtok: bool = _option(False, "leave language tokens in generated text")
@@ -104,13 +106,14 @@ _SEARCH = {
 def to_stock_args(cfg: Any) -> Namespace:
     """The options as the stock task's own parser would have left them."""
     node = cfg if OmegaConf.is_config(cfg) else OmegaConf.structured(cfg)
-    args = Namespace(**OmegaConf.to_container(node, resolve=True, enum_to_str=True))
+    given = OmegaConf.to_container(node, resolve=True, enum_to_str=True)
+    args = Namespace(**{"extra_symbols": None, "keep_source_eos": False} | given)
     args.dataset_impl = args.dataset_impl and str(args.dataset_impl)
     for name in ("data", "lang_pairs"):
         value = getattr(args, name)
         if isinstance(value, str) and os.path.isfile(value):
             setattr(args, name, Path(value).read_text(encoding="utf-8").strip())
-    for name in ("lang_pairs", "langs", "langtoks_specs"):
+    for name in ("lang_pairs", "langs", "langtoks_specs", "extra_symbols"):
         if isinstance(value := getattr(args, name), str):
             setattr(args, name, [item.strip() for item in value.split(",")])
     for name in ("langtoks", "sampling_weights", "extra_data", "extra_lang_pairs"):
@@ -123,6 +126,10 @@ def to_stock_args(cfg: Any) -> Namespace:
                 f"{flag(name)} can't be {getattr(args, name)!r}. Choose one of "
                 f"{', '.join(filter(None, choices))}."
             )
+    if args.keep_source_eos and not (args.lang_tok_replacing_bos_eos and args.encoder_langtok):
+        raise OptionError(
+            "--keep-source-eos needs --lang-tok-replacing-bos-eos and --encoder-langtok."
+        )
     if args.sampling_temperature <= 0:
         raise OptionError(
             f"--sampling-temperature must be above 0, not {args.sampling_temperature}."

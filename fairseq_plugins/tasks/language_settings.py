@@ -14,6 +14,7 @@ TOKEN_SETTINGS = (
     "decoder_langtok",
     "lang_tok_style",
     "lang_tok_replacing_bos_eos",
+    "keep_source_eos",
 )
 LANGUAGE_SETTINGS = ("lang_pairs", "langs", *TOKEN_SETTINGS, "langtoks", "langtoks_specs")
 
@@ -26,7 +27,7 @@ _DEFAULTS = {name: getattr(FsdpTranslationConfig, name) for name in TOKEN_SETTIN
 def stored_settings(state: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the settings that a checkpoint has: all of them, if it is of `fsdp_translation`."""
     if settings := (state.get("task_state") or {}).get("language_settings"):
-        return dict(settings)
+        return {"keep_source_eos": False} | settings
     options = stored_options(state, "task")
     if "decoder_langtok" not in options:  # not a multilingual task
         return {}
@@ -42,7 +43,7 @@ def stored_settings(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def adopt(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
     """Give `args` a checkpoint's settings, and refuse the flags that contradict them."""
-    given = {name: (flag(name), getattr(args, name)) for name in _DEFAULTS}
+    given = {name: (flag(name), getattr(args, name, usual)) for name, usual in _DEFAULTS.items()}
     if args.lang_dict and "langs" in settings:
         given["langs"] = ("--lang-dict", Path(args.lang_dict).read_text(encoding="utf-8").split())
         args.lang_dict = None

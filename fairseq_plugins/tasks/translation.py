@@ -9,8 +9,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from fairseq.data import Dictionary
-from fairseq.data.multilingual.multilingual_data_manager import SRC_DICT_NAME, TGT_DICT_NAME
+from fairseq.data.multilingual.multilingual_data_manager import (
+    SRC_DICT_NAME,
+    TGT_DICT_NAME,
+    MultilingualDatasetManager,
+)
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks import register_task
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
@@ -25,6 +30,7 @@ from fairseq_plugins.tasks.language_settings import (
     adopt,
     stored_settings,
 )
+from fairseq_plugins.tasks.source_eos import EosKeepingManager
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
@@ -45,6 +51,16 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
 
     subword_model: bytes | None = None
     direction_log: DirectionLog | None = None  # once there is a criterion
+    hf_tokenizer: str | None = None  # the class of the one that the model was imported with
+
+    def __init__(
+        self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
+    ) -> None:
+        super().__init__(args, langs, dicts, training)
+        if args.keep_source_eos:
+            self.data_manager = EosKeepingManager(
+                args, self.lang_pairs, langs, dicts, self.sampling_method
+            )
 
     @classmethod
     def add_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -80,14 +96,15 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             str, (args.left_pad_source, args.left_pad_target)
         )
         try:
-            task = super().setup_task(args, **kwargs)
+            load = functools.partial(_load_dictionary, args.extra_symbols or ())
+            task = cls(args, *MultilingualDatasetManager.prepare(load, args, **kwargs))
         except (AssertionError, ValueError) as error:
             raise OptionError(
                 f"The task's languages or dictionaries don't agree: {error}"
             ) from error
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
             logger.warning("No token names the target language. Add --decoder-langtok.")
-        if any(tuple(specs) not in _REVERSIBLE for specs in args.langtoks.values()):
+        if args.keep_source_eos or any(tuple(s) not in _REVERSIBLE for s in args.langtoks.values()):
             # fairseq would give the reverse direction the first one's language tokens too.
             args.enable_reservsed_directions_shared_datasets = False
         if (folders[0] / SUBWORD_MODEL).is_file():
@@ -102,7 +119,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         _check_languages((args.source_lang, args.target_lang), settings["langs"])
         source, target = (_dictionary(state[f"{side}_symbols"]) for side in ("source", "target"))
         task = cls._for_decoding(args, settings["langs"], source, target)
-        task.subword_model = state["subword_model"]
+        task.subword_model, task.hf_tokenizer = state["subword_model"], state.get("hf_tokenizer")
         return task
 
     def for_direction(self, pair: Pair) -> "FsdpTranslationTask":
@@ -162,6 +179,14 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             return step(sample, *args, **kwargs)
         return self.direction_log.count(lambda batch: step(batch, *args, **kwargs), sample)
 
+    def build_dataset_for_inference(
+        self, src_tokens: list[torch.Tensor], src_lengths: Any, constraints: Any = None
+    ) -> Any:
+        if self.args.keep_source_eos:
+            src_tokens = [torch.cat([tokens, tokens[-1:]]) for tokens in src_tokens]
+            src_lengths = [len(tokens) for tokens in src_tokens]
+        return super().build_dataset_for_inference(src_tokens, src_lengths, constraints)
+
     def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
         tokens, lengths = super().get_interactive_tokens_and_lengths(lines, encode_fn)
         if self.subwords and any(self.source_dictionary.unk() in line for line in tokens):
@@ -189,12 +214,14 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             "source_symbols": self.source_dictionary.symbols,
             "target_symbols": self.target_dictionary.symbols,
             "subword_model": self.subword_model,
+            "hf_tokenizer": self.hf_tokenizer,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Nothing is restored, but weights that belong to another vocabulary are refused."""
         if problems := list(vocabulary_differences(state_dict, self.state_dict())):
             raise CheckpointError(f"The checkpoint doesn't fit the data. {' '.join(problems)}")
+        self.hf_tokenizer = state_dict.get("hf_tokenizer")
         settings = {} if self.training else state_dict.get("language_settings", {})
         for name in TOKEN_SETTINGS:
             if name in settings and settings[name] != getattr(self.args, name):
@@ -219,6 +246,13 @@ def _check_languages(wanted: Iterable[str | None], known: list[str]) -> None:
 
 def _marks_target(encoder_spec: str | None, decoder_spec: str | None) -> bool:
     return bool(decoder_spec) or (encoder_spec or "").startswith("tgt")
+
+
+def _load_dictionary(extra_symbols: Iterable[str], path: str) -> Dictionary:
+    dictionary = Dictionary.load(path)
+    for symbol in extra_symbols:
+        dictionary.add_symbol(symbol)
+    return dictionary
 
 
 def _dictionary(symbols: list[str]) -> Dictionary:

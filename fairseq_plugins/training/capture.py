@@ -7,7 +7,7 @@ from fairseq import utils
 from fairseq.logging import metrics
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import FORMAT_VERSION
+from fairseq_plugins.checkpoint_files import format_version
 from fairseq_plugins.checkpoints.differences import vocabulary_of
 from fairseq_plugins.training import optimizer_state
 
@@ -44,7 +44,7 @@ def capture(trainer: "Trainer", gather: bool) -> dict[str, Any]:
         "task_state": task_state,
         "extra_state": extra,
         "fsdp_mt": {
-            "format_version": FORMAT_VERSION,
+            "format_version": format_version(task_state),
             "time": time.time(),
             "vocabulary": vocabulary,
         },
