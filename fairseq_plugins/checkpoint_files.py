@@ -16,6 +16,7 @@ from fsdp_mt.state import files, shards
 from fsdp_mt.state.tensors import Key, map_tensors, read_all
 
 FORMAT_VERSION = 3
+EXPORTED_MODEL = "model.pt"
 
 _NUMPY_BUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
 
@@ -103,10 +104,10 @@ def _read(path: Path, share: tuple[int, int] | None, trust: bool) -> dict[str, A
 
 
 def find_checkpoint(model: Path) -> Path:
-    """A checkpoint itself, or the best one of a save directory, or else its last."""
+    """A checkpoint itself, a save directory's best or else its last, or an export's only one."""
     if not model.is_dir():
         return model
-    for name in ("checkpoint_best.pt", "checkpoint_last.pt"):
+    for name in ("checkpoint_best.pt", "checkpoint_last.pt", EXPORTED_MODEL):
         if (model / name).is_file():
             return model / name
     raise CheckpointError(

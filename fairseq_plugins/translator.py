@@ -4,6 +4,7 @@ import argparse
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from omegaconf import OmegaConf
@@ -23,7 +24,7 @@ class Translator:
     """A trained model, on the GPU if there is one.
 
     Args:
-        model: a checkpoint, or a save directory for its best one.
+        model: a checkpoint, a save directory for its best one, or an export for fairseq.
         trust_checkpoint: load it even if it holds pickled objects, which can run any code.
 
     Attributes:
@@ -32,31 +33,14 @@ class Translator:
     """
 
     def __init__(self, model: str | Path, trust_checkpoint: bool = False) -> None:
-        path = find_checkpoint(Path(model))
-        state = open_checkpoint(path, trust=trust_checkpoint)
-        disarm(state, path)
-        task_state = state.get("task_state") or {}
-        if "language_settings" not in task_state:
-            raise CheckpointError(
-                f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
-                "fsdp_translation. Decode it with fairseq-generate and --user-dir."
-            )
-        trained = task_state.get("directions") or task_state["language_settings"]["lang_pairs"]
-        self.pairs = parse_pairs(",".join(trained))
-        cfg = inference_config(source_lang=self.pairs[0].source, target_lang=self.pairs[0].target)
-        self._task = FsdpTranslationTask.from_state(to_stock_args(cfg), task_state)
+        state = open_trained(find_checkpoint(Path(model)), trust_checkpoint)
+        self._task, self._model, self.pairs = load_trained(state)
         self.languages: list[str] = list(self._task.langs)
         self._reported: set[Pair] = set()
         if self._task.subwords is None:
             logger.warning(
                 "The model has no subword model, so text must be tokenized as its data was."
             )
-
-        options = state["cfg"]["model"]
-        options = options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)
-        self._model = self._task.build_model(options, from_checkpoint=True)
-        self._model.load_state_dict(state["model"])
-        self._model.make_generation_fast_()
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model.to(self._device)
 
@@ -89,3 +73,31 @@ class Translator:
         for batch in job.batches():
             found |= job.decode(batch, self._model, self._device)
         return job.lines(found)
+
+
+def open_trained(path: Path, trust: bool) -> dict[str, Any]:
+    """A checkpoint that carries its vocabulary, with its weights still on disk."""
+    state = open_checkpoint(path, trust=trust)
+    disarm(state, path)
+    if "language_settings" not in (state.get("task_state") or {}):
+        raise CheckpointError(
+            f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
+            "fsdp_translation. Decode it with fairseq-generate and --user-dir."
+        )
+    return state
+
+
+def load_trained(state: dict[str, Any]) -> tuple[FsdpTranslationTask, Any, list[Pair]]:
+    """Its task, its model on the CPU, and the directions that it was trained on."""
+    task_state = state["task_state"]
+    trained = task_state.get("directions") or task_state["language_settings"]["lang_pairs"]
+    pairs = parse_pairs(",".join(trained))
+    cfg = inference_config(source_lang=pairs[0].source, target_lang=pairs[0].target)
+    task = FsdpTranslationTask.from_state(to_stock_args(cfg), task_state)
+
+    options = state["cfg"]["model"]
+    options = options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)
+    model = task.build_model(options, from_checkpoint=True)
+    model.load_state_dict(state["model"])
+    model.make_generation_fast_()
+    return task, model, pairs

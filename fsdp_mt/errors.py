@@ -36,6 +36,10 @@ class PipelineError(FsdpMtError):
     """A tensor that enters or leaves a pipeline's stage in another shape or type than it must."""
 
 
+class ExportError(FsdpMtError):
+    """A model that another library can't express, or doesn't compute as we do."""
+
+
 class TrainingError(FsdpMtError):
     """A run that can't go on."""
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from fsdp_mt.errors import FsdpMtError, describe
-from fsdp_mt_cli import demo, evaluate, plan, prepare, preview, train, translate, user_dir
+from fsdp_mt_cli import demo, evaluate, export, plan, prepare, preview, train, translate, user_dir
 
 _COMMANDS = {
     "demo": demo,
@@ -19,6 +19,7 @@ _COMMANDS = {
     "train": train,
     "translate": translate,
     "evaluate": evaluate,
+    "export": export,
     "user-dir": user_dir,
 }
 

@@ -68,6 +68,11 @@ def vocabulary_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> I
             )
 
 
+def architecture_differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """Those between two `model` nodes."""
+    return _architecture(then, now, is_new_run=False)
+
+
 def _architecture(then: dict[str, Any], now: dict[str, Any], is_new_run: bool) -> Iterator[str]:
     then, now = flatten(then), flatten(now)
     for options in (then, now):
