@@ -19,6 +19,7 @@ _NEED_HASHABLE_CONFIGS = {
 _AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
     "fairseq.dataclass.initialize": mends.add_fsdp_node,
     "fairseq.distributed.utils": mends.load_plugin_before_launch,
+    "hydra._internal.hydra": mends.offer_recipes,
     "hydra._internal.utils": mends.report_real_cause,
     "hydra.core.plugins": mends.scan_plugins_by_import,
 }

@@ -15,9 +15,20 @@ from _fsdp_mt_hook.options import FsdpOptions
 
 def user_dir() -> str:
     """The path for fairseq's `--user-dir`, found without importing the plugin."""
-    spec = importlib.util.find_spec("fairseq_plugins")
+    return _folder_of("fairseq_plugins")
+
+
+def recipes_dir() -> str:
+    """A wheel has the recipes inside the command's package, and a checkout beside it."""
+    package = _folder_of("fsdp_mt_cli")
+    inside = os.path.join(package, "recipes")
+    return inside if os.path.isdir(inside) else os.path.join(os.path.dirname(package), "recipes")
+
+
+def _folder_of(package: str) -> str:
+    spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise ImportError("The package fairseq_plugins is missing. Install fsdp-mt again.")
+        raise ImportError(f"The package {package} is missing. Install fsdp-mt again.")
     return os.path.dirname(spec.origin)
 
 
@@ -47,6 +58,25 @@ def report_real_cause(utils: Any) -> None:
 
     if _is_hydra_1_0():
         utils.run_and_report = run_and_report
+
+
+def offer_recipes(module: Any) -> None:
+    """Give `fairseq-hydra-train`, and no other Hydra program, our recipes and config groups."""
+    if not _is_hydra_1_0():
+        return
+    stock_create = module.Hydra.create_main_hydra2
+
+    def create(task_name: str, config_search_path: Any, strict: bool | None) -> Any:
+        hydra = stock_create(task_name, config_search_path, strict)
+        if task_name == "hydra_train":
+            from _fsdp_mt_hook.composing import RecipeLoader
+
+            hydra.config_loader = RecipeLoader(
+                config_search_path, hydra.config_loader.default_strict
+            )
+        return hydra
+
+    module.Hydra.create_main_hydra2 = staticmethod(create)
 
 
 def add_fsdp_node(initialize: Any) -> None:

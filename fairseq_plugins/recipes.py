@@ -8,20 +8,24 @@ from typing import Any
 
 from fairseq import models
 from fairseq.dataclass.initialize import add_defaults, hydra_init
-from hydra.core.global_hydra import GlobalHydra
+from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from hydra.experimental import compose, initialize_config_dir
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from _fsdp_mt_hook.composing import RecipeLoader
+from _fsdp_mt_hook.mends import recipes_dir
 from fairseq_plugins.models.flat_options import complete_node, flatten
 from fairseq_plugins.training.launch import launch_training
 from fsdp_mt.errors import OptionError, suggest
 
 # The nodes whose keys depend on the `_name` in them.
 _COMPONENTS = ("task", "model", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
+_GROUPS = ["memory", "precision"]
 
 
 def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
@@ -34,14 +38,16 @@ def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
 
 def _compose(recipe: Path, overrides: Sequence[str]) -> DictConfig:
     parsed = [_parse(override) for override in overrides]
-    for_hydra = [o for o in parsed if o.is_delete() or (recipe.parent / o.key_or_group).is_dir()]
+    for_hydra = [o for o in parsed if o.is_delete() or _chooses_a_file(o, recipe)]
     values = [(o.key_or_group, _value(o)) for o in parsed if o not in for_hydra]
 
     hydra_init(recipe.stem)
-    GlobalHydra.instance().clear()
-    with initialize_config_dir(str(recipe.parent.resolve())):
-        cfg = compose(recipe.stem, [override.input_line for override in for_hydra])
+    setup_globals()
+    loader = RecipeLoader(create_config_search_path(f"file://{recipe.parent.resolve()}"))
+    lines = [_for_hydra(override, recipe) for override in for_hydra]
+    cfg = loader.load_configuration(recipe.stem, lines, RunMode.RUN, from_shell=False)
     OmegaConf.set_struct(cfg, False)
+    del cfg["hydra"]
     if OmegaConf.is_missing(cfg, "model"):
         cfg.model = {}
 
@@ -68,6 +74,29 @@ def _parse(override: str) -> Any:
     # Hydra's grammar has no place for much that paths and patterns hold, unless it is quoted.
     quoted = text.replace("'", r"\'")
     return parser.parse_overrides([f"{key}='{quoted}'"])[0]
+
+
+def _chooses_a_file(override: Any, recipe: Path) -> bool:
+    """Whether it picks from a config group. A component needs no file: its name is enough."""
+    group = override.key_or_group
+    if group in _COMPONENTS:
+        return (recipe.parent / group / f"{_value(override)}.yaml").is_file()
+    return any(Path(folder, group).is_dir() for folder in (recipe.parent, recipes_dir()))
+
+
+def _for_hydra(override: Any, recipe: Path) -> str:
+    """Hydra wants a `+` before a group if, and only if, the recipe's defaults lack it."""
+    if override.is_delete() or "@" in override.get_key_element():
+        return override.input_line
+    group = override.key_or_group
+    if override.is_sweep_override():
+        raise OptionError(
+            f"{override.input_line} has several choices. Keep one, or add --multirun."
+        )
+    defaults = OmegaConf.load(recipe).get("defaults") or []
+    is_listed = any(OmegaConf.is_dict(entry) and group in entry.keys() for entry in defaults)  # noqa: SIM118
+    plus = "" if is_listed or group.startswith("hydra/") else "+"
+    return plus + override.input_line.lstrip("+")
 
 
 def _value(override: Any) -> Any:
@@ -115,7 +144,7 @@ def _set_known(cfg: DictConfig, key: str, value: Any) -> None:
     known = list(_keys(OmegaConf.to_container(cfg)))
     if key not in known:
         same_leaf = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-        hint = f" Did you mean {same_leaf[0]}?" if same_leaf else suggest(key, known)
+        hint = f" Did you mean {same_leaf[0]}?" if same_leaf else suggest(key, known + _GROUPS)
         raise OptionError(f"There is no option {key}.{hint}")
     if OmegaConf.is_list(OmegaConf.select(cfg, key, throw_on_missing=False)) and isinstance(
         value, int | float

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from _fsdp_mt_hook.mends import recipes_dir
 from fsdp_mt.errors import OptionError
 
 
@@ -24,17 +25,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def find_recipe(name: str) -> Path:
-    for path in (Path(name), _folder() / f"{name}.yaml"):
+    for path in (Path(name), Path(recipes_dir(), f"{name}.yaml")):
         if path.suffix == ".yaml" and path.is_file():
             return path
     raise OptionError(f"There is no recipe {name!r}. Choose {_names()}, or name a .yaml file.")
 
 
-def _folder() -> Path:
-    """A wheel has the recipes inside this package, and a checkout beside it."""
-    package = Path(__file__).parent
-    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-
-
 def _names() -> str:
-    return ", ".join(sorted(path.stem for path in _folder().glob("*.yaml")))
+    return ", ".join(sorted(path.stem for path in Path(recipes_dir()).glob("*.yaml")))

@@ -1,0 +1,2 @@
+# @package _group_
+_name: fsdp_transformer

@@ -1,0 +1,4 @@
+# @package _global_
+common:
+  bf16: false
+  fp16: true
