@@ -5,6 +5,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
+EXTRAS = {"ctranslate2": ["ctranslate2>=4.5"], "hf": ["protobuf", "transformers>=5"]}
+
 
 class BuildWithHookAndRecipes(build_py):
     """Puts the start-up hook at the top of site-packages and the recipes inside the CLI package."""
@@ -42,7 +44,10 @@ setup(
         "tqdm",
     ],
     extras_require={
+        **EXTRAS,
         "dev": [
+            *EXTRAS["ctranslate2"],
+            *EXTRAS["hf"],
             "matplotlib",
             "mypy",
             "pytest",
@@ -50,9 +55,8 @@ setup(
             "ruff",
             "setuptools>=70.1",
             "tabulate",
-            "transformers",
             "types-PyYAML",
-        ]
+        ],
     },
     entry_points={"console_scripts": ["fsdp-mt = fsdp_mt_cli.main:main"]},
     cmdclass={"build_py": BuildWithHookAndRecipes},

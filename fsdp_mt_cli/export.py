@@ -1,10 +1,14 @@
 """Write a model, or the average of several, for fairseq, transformers or CTranslate2."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 from fsdp_mt.errors import OptionError
 from fsdp_mt_cli.arguments import positive
+
+# Each format, which also names its extra, and the library that it is for.
+_LIBRARIES = {"fairseq": "fairseq", "hf": "transformers", "ctranslate2": "ctranslate2"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help="a checkpoint, or a save directory for its best. Several are averaged",
     )
-    parser.add_argument("--format", choices=("fairseq",), required=True)
+    parser.add_argument("--format", choices=_LIBRARIES, required=True)
     parser.add_argument("--out", metavar="PATH", type=Path, required=True, help="a new folder")
     parser.add_argument(
         "--last",
@@ -23,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         help="average the last N numbered checkpoints of a save directory",
     )
+    parser.add_argument("--int8", action="store_true", help="for ctranslate2: 8-bit weights")
     parser.add_argument(
         "--trust-checkpoint",
         action="store_true",
@@ -31,7 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out = args.out
+    out, library = args.out, _LIBRARIES[args.format]
+    if args.int8 and args.format != "ctranslate2":
+        raise OptionError(f"--int8 is for --format ctranslate2, and not {args.format}.")
+    if not importlib.util.find_spec(library):
+        raise OptionError(
+            f"--format {args.format} needs {library}. Install it with `pip install {library}`, or "
+            f"as fsdp-mt's extra [{args.format}]."
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise OptionError(f"{out} exists already. Choose another --out.")
     from fairseq_plugins.exporting import export
@@ -39,5 +51,5 @@ def run(args: argparse.Namespace) -> None:
 
     paths = choose_checkpoints(args.models, args.last)
     print("Averaging" if paths[1:] else "Exporting", *paths, flush=True)
-    check = export(paths, args.format, out, trust=args.trust_checkpoint)
+    check = export(paths, args.format, out, args.int8, args.trust_checkpoint)
     print(f"Checked {check}\nWrote {out}. Its README.md shows how to translate with it.")

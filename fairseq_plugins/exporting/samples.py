@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from fairseq_plugins.decoding import Job
+from fairseq_plugins.exporting.source import watch
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
-from fsdp_mt.interop.target import Sample, Source
+from fsdp_mt.interop.source import Source
+from fsdp_mt.interop.target import Sample
 
 # For the tokenizer: digits, marks, scripts, and characters that few vocabularies have.
 _TEXTS = (
@@ -36,10 +38,11 @@ def take_samples(source: Source, task: FsdpTranslationTask, model: Any) -> list[
         while len(pieces := source.split(text)) > room:
             text = text[:-1].rstrip()
         search = {"beam": 1, "max_len_b": _LONGEST_TRANSLATION}
-        job, framing = Job(task.for_direction(pair), [text], model, search), source.framing(pair)
+        direction = task.for_direction(pair)
+        job, (before, after, start) = Job(direction, [text], model, search), watch(direction)
         (found,) = job.decode(next(job.batches()), model, torch.device("cpu")).values()
-        tokens = [*framing.before, *map(task.source_dictionary.index, pieces), *framing.after]
-        target = [*framing.start, *found][: model.decoder.max_positions() - 1]
+        tokens = [*before, *map(task.source_dictionary.index, pieces), *after]
+        target = [*start, *found][: model.decoder.max_positions() - 1]
         samples.append(Sample(pair, text, tokens, target, log_probs(model, tokens, target)))
     return samples
 

@@ -1,18 +1,19 @@
 """Describes a fairseq model and its task in the plain terms that every target reads."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 import torch
+from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_plugins.models.flat_options import flatten
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import ExportError
-from fsdp_mt.interop.target import Framing, Source
+from fsdp_mt.interop.source import EOS, Framing, Source
 
 # They have done their work once the weights exist.
 _SPENT = {
@@ -25,7 +26,10 @@ _SPENT = {
 }
 
 
-def describe(task: FsdpTranslationTask, model: Any, pairs: Sequence[Pair]) -> Source:
+@torch.no_grad()
+def describe(
+    task: FsdpTranslationTask, model: Any, pairs: Sequence[Pair], task_state: Mapping[str, Any]
+) -> Source:
     if not isinstance(model, TransformerModelBase):
         raise ExportError(
             f"The model is a {type(model).__name__}. Only fsdp_transformer and fairseq's "
@@ -39,23 +43,43 @@ def describe(task: FsdpTranslationTask, model: Any, pairs: Sequence[Pair]) -> So
     return Source(
         options=options | _SPENT,
         weights=model.state_dict(),
-        source_symbols=task.source_dictionary.symbols,
-        target_symbols=task.target_dictionary.symbols,
+        positions={side: _positions(getattr(model, side)) for side in ("encoder", "decoder")},
+        task_state=task_state,
         subwords=task.subwords,
-        languages=list(task.langs),
+        language_tokens={code: get_lang_tok(code, task.args.lang_tok_style) for code in task.langs},
+        framing=_framing(task),
         pairs=list(pairs),
-        framing=lambda pair: framing_of(task.for_direction(pair)),
     )
 
 
-def framing_of(task: Any) -> Framing:
-    """Watch what a task for one direction does to a sentence, so as not to restate its rules."""
+def _positions(stack: Any) -> torch.Tensor:
+    length, table = stack.max_positions(), stack.embed_positions
+    if table is None:
+        return torch.zeros(length, stack.embed_tokens.embedding_dim)
+    return table(torch.full((1, length), stack.dictionary.unk()))[0]
+
+
+def _framing(task: Any) -> Framing:
+    def spell(tokens: list[int], code: str, spec: str) -> list[str]:
+        symbol = get_lang_tok(code, task.args.lang_tok_style, spec)
+        return [EOS if token == task.source_dictionary.eos() else symbol for token in tokens]
+
+    before, after, start = watch(task)
+    encoder, decoder = (spec or "" for spec in task.args.langtoks["main"])
+    side = "{source}" if encoder.startswith("src") else "{target}"
+    return Framing(
+        spell(before, side, encoder), spell(after, side, encoder), spell(start, "{target}", decoder)
+    )
+
+
+def watch(task: Any) -> tuple[list[int], list[int], list[int]]:
+    """The tokens of the task's `Framing`, as seen on a sentence, so as not to restate its rules."""
     eos, text = task.source_dictionary.eos(), task.source_dictionary.unk()
     dataset = task.build_dataset_for_inference([torch.tensor([text, eos])], [2])
     sample = dataset.collater([dataset[0]])
     tokens = sample["net_input"]["src_tokens"][0].tolist()
     start = task.inference_step(_StartOfSearch(eos), [], sample)
-    return Framing(tokens[: tokens.index(text)], tokens[tokens.index(text) + 1 :], start)
+    return tokens[: tokens.index(text)], tokens[tokens.index(text) + 1 :], start
 
 
 @dataclasses.dataclass

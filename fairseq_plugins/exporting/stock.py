@@ -15,7 +15,6 @@ from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoint_files import EXPORTED_MODEL
 from fairseq_plugins.exporting.samples import log_probs
-from fairseq_plugins.exporting.source import framing_of
 from fairseq_plugins.tasks.config import flag, to_stock_args
 from fairseq_plugins.tasks.language_settings import (
     LANGUAGE_SETTINGS,
@@ -24,11 +23,11 @@ from fairseq_plugins.tasks.language_settings import (
 )
 from fairseq_plugins.tasks.translation import inference_config
 from fsdp_mt.errors import ExportError
-from fsdp_mt.interop.target import Sample, Source, Target
+from fsdp_mt.interop.source import SUBWORD_FILE, Source
+from fsdp_mt.interop.target import Sample, Target
 from fsdp_mt.state import files
 
 _TASK = "translation_multi_simple_epoch"
-_SUBWORDS = "sentencepiece.bpe.model"  # the name that `from_pretrained` looks for
 _LANGUAGES = "langs.txt"
 
 _INSTRUCTIONS = """\
@@ -48,13 +47,20 @@ fairseq-interactive . --path {model} --task {task} -s {source} -t {target} \\
 class FairseqTarget(Target):
     """Its checkpoint holds only tensors and plain values, which torch 2.6+ loads by default."""
 
-    def __init__(self, source: Source, task_state: dict[str, Any], home: Path) -> None:
+    def __init__(self, source: Source, home: Path) -> None:
         super().__init__(source)
-        self._task_state, self._home = task_state, home
-        self._settings = stored_settings({"task_state": task_state})
+        self._home = home
+        self._settings = stored_settings({"task_state": source.task_state})
         is_joined = source.source_symbols == source.target_symbols
         sides = () if is_joined else ("source", "target")
         self._own_dictionaries = {f"{side}_dict": f"{side}_dict.txt" for side in sides}
+
+    def obstacles(self) -> Iterator[str]:
+        if self._settings["keep_source_eos"]:
+            yield (
+                f"Its sources end with both </s> and a language token, as mBART-25's do, and "
+                f"fairseq's task {_TASK} can't feed that."
+            )
 
     def write(self, folder: Path) -> None:
         source = self.source
@@ -62,16 +68,18 @@ class FairseqTarget(Target):
             "args": None,
             "cfg": self._config(),
             "model": dict(source.weights),
-            "task_state": self._task_state,  # stock fairseq ignores it
+            "task_state": source.task_state,  # stock fairseq ignores it
             "optimizer_history": [{"criterion_name": "", "lr_scheduler_state": {}}],
             "extra_state": {},
         }
         files.write(state, folder / EXPORTED_MODEL)
-        _write_lines(folder / _LANGUAGES, source.languages)
+        _write_lines(folder / _LANGUAGES, list(source.language_tokens))
         if source.subwords:
-            (folder / _SUBWORDS).write_bytes(source.subwords.model)
+            (folder / SUBWORD_FILE).write_bytes(source.subwords.model)
 
-        names = [*self._own_dictionaries.values()] or [f"dict.{x}.txt" for x in source.languages]
+        names = [*self._own_dictionaries.values()] or [
+            f"dict.{x}.txt" for x in source.language_tokens
+        ]
         _write_dictionary(folder / names[0], source.source_symbols)
         for name in names[1:]:
             if self._own_dictionaries:
@@ -103,7 +111,7 @@ class FairseqTarget(Target):
         if source.subwords:
             cfg["bpe"] = {
                 "_name": "sentencepiece",
-                "sentencepiece_model": str(self._home / _SUBWORDS),
+                "sentencepiece_model": str(self._home / SUBWORD_FILE),
             }
         return cfg
 
@@ -115,7 +123,7 @@ class FairseqTarget(Target):
         if specs != (options["encoder_langtok"], "tgt" if options["decoder_langtok"] else None):
             options["langtoks"] = repr({"main": specs})
         if self.source.subwords:
-            options |= {"bpe": "sentencepiece", "sentencepiece_model": _SUBWORDS}
+            options |= {"bpe": "sentencepiece", "sentencepiece_model": SUBWORD_FILE}
         flags = [
             flag(name) if value is True else f"{flag(name)} {shlex.quote(value)}"
             for name, value in options.items()
@@ -131,14 +139,11 @@ class FairseqTarget(Target):
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
         paths = {name: str(folder / file) for name, file in self._own_dictionaries.items()}
-        pair = self.source.pairs[0]
         loaded = hub_utils.from_pretrained(str(folder), EXPORTED_MODEL, **paths)
         task, model = loaded["task"], loaded["models"][0].eval()
         symbols = (task.source_dictionary.symbols, task.target_dictionary.symbols)
         if symbols != (self.source.source_symbols, self.source.target_symbols):
             raise ExportError("The vocabulary has symbols that fairseq's files can't hold.")
-        if framing_of(task) != self.source.framing(pair):
-            raise ExportError(f"{_TASK} can't put language tokens where this model has them.")
         for sample in samples:
             yield log_probs(model, sample.source, sample.target) - sample.log_probs
 

@@ -1,7 +1,7 @@
 """Our options and parameter names as those of transformers' M2M100 and mBART, and back.
 
 Options are fairseq's flat ones, a config is the contents of `config.json`, and weights are state
-dicts. No tensor is copied: both libraries count positions from 2, and keep the same shapes.
+dicts. Both libraries count positions from 2, and keep the same shapes.
 """
 
 import re
@@ -149,6 +149,16 @@ def to_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> d
     theirs[_SHARED] = weights["encoder.embed_tokens.weight"]
     if config["model_type"] == "mbart":
         theirs[_LOGITS_BIAS] = theirs[_SHARED].new_zeros(1, config["vocab_size"])
+    return theirs
+
+
+def to_hf_file(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The same for safetensors, which stores no tensor under two names."""
+    theirs = to_hf_weights(weights, config)
+    for name in _EMBEDDINGS.values():
+        table = theirs.pop(name)
+        if not config["tie_word_embeddings"]:
+            theirs[name] = table.clone()
     return theirs
 
 

@@ -1,51 +1,19 @@
-"""What an export starts from, what each library's writer must do, and the check of its result."""
+"""What each library's writer must do, and the check of its result."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import ExportError
+from fsdp_mt.interop.source import Source
 
+BEAM = 5
 _TOLERANCE = 1e-3  # in a log-probability. Rounding in fp32 gives about 1e-5
-_MOST_PAIRS_NAMED = 12
-
-
-class Framing(NamedTuple):
-    """The tokens that aren't text, in one direction."""
-
-    before: list[int]  # the source
-    after: list[int]
-    start: list[int]  # of the decoder: its first input, then those that it is made to choose
-
-
-@dataclass(frozen=True)
-class Source:
-    """A trained model, free of fairseq's classes."""
-
-    options: Mapping[str, Any]  # all of the stock Transformer's, by their flat names
-    weights: Mapping[str, Tensor]
-    source_symbols: list[str]
-    target_symbols: list[str]
-    subwords: Subwords | None
-    languages: list[str]
-    pairs: list[Pair]  # that it was trained on
-    framing: Callable[[Pair], Framing]
-
-    def split(self, text: str) -> list[str]:
-        return self.subwords.encode([text])[0] if self.subwords else text.split()
-
-    @property
-    def trained_on(self) -> str:
-        named = ", ".join(map(str, self.pairs[:_MOST_PAIRS_NAMED]))
-        more = len(self.pairs) - _MOST_PAIRS_NAMED
-        return f"{named} and {more:,} more directions" if more > 0 else named
 
 
 class Sample(NamedTuple):
@@ -94,3 +62,10 @@ def check(target: Target, folder: Path, samples: Sequence[Sample]) -> str:
     if not target.accepts(errors):
         raise ExportError(f"Nothing was written, as the export failed its check {found}")
     return found
+
+
+def as_code(symbol: str) -> str:
+    """A symbol of a framing as Python, where `source` and `target` are variables."""
+    if symbol in ("{source}", "{target}"):
+        return symbol.strip("{}")
+    return f'f"{symbol}"' if "{" in symbol else f'"{symbol}"'

@@ -1,0 +1,137 @@
+"""The tokenizer files of an export for transformers, and how languages are named to them.
+
+The classes of transformers that have a `src_lang` fix either the languages or how text is split.
+So only a model that was imported with one of them can go back to it.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.m2m_100.tokenization_m2m_100 import FAIRSEQ_LANGUAGE_CODES
+
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.interop.hf_tokenizer import Pieces, build_tokenizer
+from fsdp_mt.interop.source import BOS, EOS, PAD, SUBWORD_FILE, UNK, Framing, Source
+
+_GENERAL = "PreTrainedTokenizerFast"
+_M2M = "M2M100Tokenizer"
+# The classes that spell a language as its bare code, each with the kind of its pieces.
+_BARE = {"NllbTokenizer": "bpe", "MBartTokenizer": "unigram", "MBart50Tokenizer": "unigram"}
+_MASK = "<mask>"
+
+
+class HfVocabulary:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._pieces = Pieces(source.subwords) if source.subwords else None
+        self._class = self._choose_class()
+        self._tokens, self.framing = dict(source.language_tokens), source.framing
+        if self._class in _BARE:
+            self._tokens = {code: code for code in self._tokens}
+            self.framing = Framing(*([each.strip("_[]") for each in part] for part in self.framing))
+        spelling = {source.language_tokens[code]: token for code, token in self._tokens.items()}
+        self.symbols = [spelling.get(symbol, symbol) for symbol in source.source_symbols]
+
+    @property
+    def has_src_lang(self) -> bool:
+        return self._class != _GENERAL
+
+    @property
+    def source_token(self) -> str | None:
+        """The language token that a source has, with {source} or {target} in it."""
+        return next(
+            (each for each in self.framing.before + self.framing.after if each != EOS), None
+        )
+
+    def obstacles(self) -> Iterator[str]:
+        if self._source.source_symbols != self._source.target_symbols:
+            yield "Its source and target vocabularies differ, and M2M100 and mBART have one."
+        if self._pieces:
+            yield from self._pieces.obstacles()
+
+    def _choose_class(self) -> str:
+        source, pieces = self._source, self._pieces
+        name = (source.task_state.get("hf_tokenizer") or "").removesuffix("Fast")
+        framing = [[each.strip("_[]") for each in part] for part in source.framing[:2]]
+        is_last = name == "MBartTokenizer"
+        if not pieces or framing != ([[], [EOS, "{source}"]] if is_last else [["{source}"], [EOS]]):
+            return _GENERAL
+        if name == _M2M:
+            return name if self._m2m_languages() else _GENERAL
+        is_whole = not pieces.bytes and _MASK in source.source_symbols
+        return name if is_whole and _BARE.get(name) == pieces.kind else _GENERAL
+
+    def _m2m_languages(self) -> str | None:
+        """The name of the fixed list whose tokens end the vocabulary, but for unused rows."""
+        tokens = list(self._source.language_tokens.values())
+        used = [each for each in self._source.source_symbols if not each.startswith("madeupword")]
+        for name, codes in FAIRSEQ_LANGUAGE_CODES.items():
+            if tokens == used[-len(codes) :] == [f"__{code}__" for code in codes]:
+                return name
+        return None
+
+    def write(self, folder: Path) -> None:
+        source, pair = self._source, self._source.pairs[0]
+        config: dict[str, Any] = {
+            "model_max_length": source.options["max_source_positions"],
+            "clean_up_tokenization_spaces": False,
+        }
+        if source.subwords:
+            (folder / SUBWORD_FILE).write_bytes(source.subwords.model)
+        if self.has_src_lang:
+            config["src_lang"] = pair.source
+        if self._class == _M2M:
+            self._write_m2m(folder, config)
+            return
+
+        tokens = list(self._tokens.values())
+        tokenizer = build_tokenizer(self.symbols, self._pieces, tokens, self.framing.of(pair))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        config |= {
+            "tokenizer_class": self._class,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "additional_special_tokens": tokens,
+            **{"bos_token": BOS, "pad_token": PAD, "eos_token": EOS, "unk_token": UNK},
+        }
+        if not self.has_src_lang:  # what `fsdp-mt import` can't ask this class
+            settings = source.task_state["language_settings"]
+            config["fsdp_mt"] = {
+                "language_settings": settings,
+                "directions": [str(each) for each in source.pairs],
+            }
+        _write_json(folder / "tokenizer_config.json", config)
+
+    def _write_m2m(self, folder: Path, config: dict[str, Any]) -> None:
+        tokens = list(self._tokens.values())
+        text = self.symbols[: self.symbols.index(tokens[0])]
+        _write_json(folder / "vocab.json", {symbol: number for number, symbol in enumerate(text)})
+        rows, pieces = str(folder / "vocab.json"), str(folder / SUBWORD_FILE)
+        tokenizer = transformers.M2M100Tokenizer(
+            rows, pieces, language_codes=self._m2m_languages(), **config
+        )
+        tokenizer.save_pretrained(folder)
+
+    def encode(self, tokenizer: Any, text: str, pair: Pair) -> list[int]:
+        """As the README does it."""
+        if self.has_src_lang:
+            tokenizer.src_lang = pair.source
+        elif self.source_token:
+            return tokenizer(text, self.source_token.format(**pair._asdict()))["input_ids"]
+        return tokenizer(text)["input_ids"]
+
+    def are_alike(self, *splits: Sequence[int]) -> bool:
+        """Equal, or equally likely: the two libraries round the sums of scores differently."""
+        first, second = ([self.symbols[number] for number in split] for split in splits)
+        if not self._pieces or self._pieces.kind != "unigram" or "".join(first) != "".join(second):
+            return first == second
+        scores = self._pieces.scores
+        totals = (sum(scores.get(piece, 0) for piece in split) for split in (first, second))
+        return math.isclose(*totals, abs_tol=1e-3)
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False), encoding="utf-8")
