@@ -27,6 +27,8 @@ def train(turns: Turns, vocabulary: int, recompute: bool, attention: str) -> Non
         options |= {f"{side}_{key}": value for key, value in sizes.items()}
     torch.manual_seed(1)
     model = M2M100ForConditionalGeneration(M2M100Config.from_dict(options)).train()
+    for side in (model.model.encoder, model.model.decoder):
+        side.embed_positions.bfloat16()  # a buffer, which `fully_shard` would leave in fp32
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for unit in (*model.model.encoder.layers, *model.model.decoder.layers, model):

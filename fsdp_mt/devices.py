@@ -13,7 +13,7 @@ class SideStream:
     """A queue of transfers that runs beside the stream that computes."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._index = device.index  # torch takes several times as long to read a device
         self._backend = torch.get_device_module(device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
@@ -23,11 +23,11 @@ class SideStream:
 
     def wait_for_compute(self) -> None:
         """Start later work here only after what has been computed so far."""
-        self._stream.wait_stream(self._backend.current_stream(self._device))
+        self._stream.wait_stream(self._backend.current_stream(self._index))
 
     def hold_compute(self, event: torch.cuda.Event | None = None) -> None:
         """Make the computation wait for an event of this stream, or for all its work so far."""
-        compute = self._backend.current_stream(self._device)
+        compute = self._backend.current_stream(self._index)
         if event is None:
             compute.wait_stream(self._stream)
         else:
@@ -48,7 +48,7 @@ class Throttle:
 
     def mark(self) -> None:
         if self._device.type == "cuda":
-            self._marks.append(torch.cuda.current_stream(self._device).record_event())
+            self._marks.append(torch.cuda.current_stream(self._device.index).record_event())
 
     def wait(self) -> None:
         while len(self._marks) > self._ahead:
@@ -58,7 +58,7 @@ class Throttle:
 def keep_for_current_stream(tensor: torch.Tensor) -> None:
     """Keep the allocator from reusing another stream's memory while this one may still read it."""
     if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        tensor.record_stream(torch.cuda.current_stream(tensor.get_device()))
 
 
 def host_buffer(like: torch.Tensor, peer: torch.device) -> torch.Tensor:

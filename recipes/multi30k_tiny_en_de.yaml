@@ -1,57 +1,35 @@
 # Transformer-Tiny of Wu et al. (2021), "Good for Misconceived Reasons", on Multi30k's lower-cased,
-# tokenized English and German. docs/recipes.md has the data steps.
+# tokenized English and German. docs/recipes.md has the data steps, and docs/performance.md the score.
 #
 #   fsdp-mt train multi30k_tiny_en_de task.data=DIR
 
 defaults:
   - hydra/job_logging: stdout
-
-hydra:
-  run:
-    dir: .
-  output_subdir: null
-
-common:
-  user_dir: ${fsdp_mt:user_dir}
-  bf16: true
-  log_format: simple
-  log_interval: 100
-
-distributed_training:
-  ddp_backend: fully_sharded
-  cpu_offload: true
+  - shared/base
+  - model: fsdp_transformer_tiny
+  - memory: offload
+  - precision: bf16
+  - _self_
 
 task:
-  _name: fsdp_translation
-  data: ???
-  lang_pairs: null
+  encoder_langtok: null
+  decoder_langtok: false
 
 dataset:
-  max_tokens: 8192
-  required_batch_size_multiple: 1
+  max_tokens: 8192  # for one rank; give each of two 4096
 
 model:
-  _name: fsdp_transformer_tiny
-  share_all_embeddings: true
-  checkpoint_activations: true
   dropout: 0.3
 
-criterion:
-  _name: fused_label_smoothed_cross_entropy
-  label_smoothing: 0.1
-
-optimizer:
-  _name: cpu_adam
-  adam_betas: (0.9, 0.98)
-
 lr_scheduler:
-  _name: inverse_sqrt
   warmup_updates: 2000
   warmup_init_lr: 1e-7
 
 optimization:
   lr: [0.005]
+  clip_norm: 0
   max_update: 8000
 
 checkpoint:
+  no_epoch_checkpoints: false
   keep_last_epochs: 10

@@ -32,7 +32,7 @@ def ranks():
 @pytest.fixture(scope="session")
 def stock():
     """A process that never loads the plugin. It may unpickle, as fairseq could before torch 2.6."""
-    process = Ranks(1, env={"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"})
+    process = Ranks(1, env={"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1", "CUDA_VISIBLE_DEVICES": ""})
     yield lambda *args: process.run(without_plugin, *args)[0]
     process.close()
 

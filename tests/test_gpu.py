@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 
 def on_gpu(*args):
-    return flags(*args).replace(" --cpu ", " ")
+    return flags(*args).replace(" --cpu ", " ", 1)
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,8 @@ def expected(data, stock, tmp_path_factory):
         (2, f"{STOCK} {SAVERS} --min-params-to-wrap 0"),
         (2, f"{OURS} --optimizer adam --ddp-backend fully_sharded --no-reshard-after-forward"),
         (2, f"{OURS} --optimizer adam --ddp-backend pytorch_ddp --checkpoint-activations"),
-        (1, OURS),
+        (1, f"{OURS} --optimizer adam"),
+        (1, f"{OURS} --cpu"),
         (1, f"{OURS} --optimizer adam --pipeline-model-parallel --pipeline-devices 0,0"),
     ],
 )

@@ -134,12 +134,13 @@ def test_dropout_onto_a_residual_draws_its_mask_again_in_backward(device):
     assert torch.equal(residual.grad, residual)
 
 
-def test_the_loss_over_several_blocks_of_a_large_vocabulary():
-    target = torch.arange(300) * 97
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_loss_over_several_blocks_of_a_large_vocabulary(device):
+    target = torch.arange(1100) * 31
     assert_matches(
-        lambda x, w: projected_cross_entropy(x, w, target, 0.2).smoothed,
+        lambda x, w: projected_cross_entropy(x, w, target.to(device), 0.2).smoothed,
         lambda x, w: label_smoothed_nll_loss((x @ w.T).log_softmax(1), target, 0.2)[0],
-        *([(300, 16), (40_000, 16)], "cpu", torch.bfloat16),
+        *([(1100, 16), (40_001, 16)], device, torch.bfloat16),
     )
 
 

@@ -7,7 +7,7 @@ in `_fsdp_mt_hook`.
 import sys
 from typing import Any
 
-from fairseq import checkpoint_utils, optim, options, tasks, trainer
+from fairseq import checkpoint_utils, optim, options, tasks, trainer, utils
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
@@ -37,6 +37,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (distributed_utils, "call_main", launch.call_main),
     (distributed_utils, "distributed_main", launch.distributed_main),
     (distributed_utils, "all_gather_list", cpu_ranks.all_gather_list),
+    (utils, "clip_grad_norm_", cpu_ranks.clip_grad_norm_),
     (distributed_fairseq_model, "DistributedDataParallel", cpu_ranks.DistributedDataParallel),
     (distributed_utils, "_broadcast_object_slow", loading.broadcast_object),
     (checkpoint_utils, "save_checkpoint", loading.save_checkpoint),

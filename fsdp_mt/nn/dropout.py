@@ -27,7 +27,7 @@ def dropout(x: torch.Tensor, p: float, onto: torch.Tensor | None = None) -> torc
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, dropped: int, onto: torch.Tensor | None) -> torch.Tensor:
-        draw = _draw_on_cpu if x.device.type == "cpu" else _draw_on_cuda
+        draw = _draw_on_cpu if x.is_cpu else _draw_on_cuda
         kept, ctx.draw_again = draw(x, dropped)
         ctx.scale = _LEVELS / max(1, _LEVELS - dropped)
         return _masked(x, kept, ctx.scale, onto)
@@ -65,10 +65,12 @@ def _draw_on_cpu(x: torch.Tensor, dropped: int) -> _Mask:
 
 def _draw_on_cuda(x: torch.Tensor, dropped: int) -> _Mask:
     """The generator's state is on the host, so reading it waits for nothing."""
-    state, shape, dtype, device = torch.cuda.get_rng_state(x.device), x.shape, x.dtype, x.device
+    shape, dtype, device = x.shape, x.dtype, x.device
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
 
-    def draw(generator: torch.Generator | None) -> torch.Tensor:
+    def draw(generator: torch.Generator) -> torch.Tensor:
         kept = torch.empty(shape, dtype=dtype, device=device)
         return kept.bernoulli_(1 - dropped / _LEVELS, generator=generator)
 
-    return draw(None), lambda: draw(torch.Generator(device).set_state(state))
+    return draw(generator), lambda: draw(torch.Generator(device).set_state(state))

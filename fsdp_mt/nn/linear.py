@@ -15,7 +15,9 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
     Kernels for 16-bit types sum in fp32 as well, so widening doesn't change what is computed.
     """
-    return tensor if multiplies_natively(tensor.device.type, tensor.dtype) else tensor.float()
+    return (
+        tensor.float() if tensor.is_cpu and not multiplies_natively("cpu", tensor.dtype) else tensor
+    )
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -27,7 +29,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if torch.is_autocast_enabled(input.device.type):
+        if input.is_cuda or torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
         return _JointLinear.apply(input, self.weight, self.bias)
 
@@ -41,6 +43,8 @@ class LastLinear(nn.Linear):
 
 def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
     """The outputs of several layers with biases, side by side, from one product."""
+    if len(layers) == 1:
+        return layers[0](x)
     if any(map(_is_customised, layers)) or torch.is_autocast_enabled(x.device.type):
         return torch.cat([layer(x) for layer in layers], dim=-1)
     return _JointLinear.apply(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
@@ -54,7 +58,7 @@ def _is_customised(layer: nn.Module) -> bool:
 
 def _affine(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`F.linear` without a gradient, and on the CPU without its extra pass for the bias."""
-    if x.device.type == "cpu" and x.dtype == torch.bfloat16 and x.numel():
+    if x.is_cpu and x.dtype == torch.bfloat16 and x.numel():
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

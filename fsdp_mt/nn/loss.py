@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
+from fsdp_mt.nn.chunks import loss_chunk_tokens
 from fsdp_mt.nn.linear import widen
-from fsdp_mt.planning.memory import LOSS_CHUNK_TOKENS
 
 # Elements that go through several operations together: on a CPU, while they are in its cache.
 _BLOCK = {"cpu": 2**19, "cuda": 2**27}
@@ -60,9 +61,10 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         for_features, for_weight = ctx.needs_input_grad[:2]
         ctx.dtypes = features.dtype, weight.dtype
-        features, weight = widen(features), widen(weight)
+        vocabulary = weight.size(0)
+        features, weight = widen(features), _aligned(widen(weight))
         exact = torch.promote_types(weight.dtype, torch.float32)
-        on_others = smoothing / (weight.size(0) - 1)
+        on_others = smoothing / (vocabulary - 1)
         extra_on_target = 1 - smoothing - on_others
         ctx.scale = _FP16_GRAD_SCALE if weight.dtype == torch.float16 else 1.0
 
@@ -70,13 +72,13 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         correct = target.new_zeros(())
         features_grad = torch.empty_like(features, dtype=exact) if for_features else None
         weight_grad = torch.zeros_like(weight, dtype=exact) if for_weight else None
-        step = LOSS_CHUNK_TOKENS[features.device.type]
+        step = loss_chunk_tokens(vocabulary, features.is_cuda)
         buffer = features.new_empty(min(step, target.numel()), weight.size(0))
         for start in range(0, target.numel(), step):
             rows = slice(start, start + step)
             logits = torch.mm(features[rows], weight.T, out=buffer[: target[rows].numel()])
             for block, words, own_nll, own_sum in _blocks(
-                logits, target[rows, None], nll[rows], all_words[rows]
+                logits[:, :vocabulary], target[rows, None], nll[rows], all_words[rows]
             ):
                 # One softmax serves both the loss and its gradient, as exp is the slow part.
                 wide = block.to(exact)
@@ -99,7 +101,9 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
                 for block, grad in _blocks(weight_grad, logits.T):
                     block += _product(grad, features[rows])
 
-        ctx.save_for_backward(features_grad, weight_grad)
+        ctx.save_for_backward(
+            features_grad, None if weight_grad is None else weight_grad[:vocabulary]
+        )
         by_token, nll = extra_on_target * nll + on_others * all_words, nll.sum()
         ctx.mark_non_differentiable(nll, correct, by_token)
         return by_token.sum(), nll, correct, by_token
@@ -112,6 +116,12 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
         return *grads, None, None, None
+
+
+def _aligned(weight: torch.Tensor) -> torch.Tensor:
+    """A GPU's fast kernels need a multiple of 8 words. Those that are added have logits of 0."""
+    missing = -weight.size(0) % 8
+    return F.pad(weight, (0, 0, 0, missing)) if weight.is_cuda and missing else weight
 
 
 def _blocks(matrix: torch.Tensor, *beside: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+# A GPU multiplies so fast that moving the tokens costs about as much as this share of padding.
+_FREE_ON_CUDA = 1 / 8
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -17,10 +20,10 @@ class Packing:
 
     @classmethod
     def of(cls, padding: torch.Tensor) -> "Packing | None":
-        """From a mask, (batch, length). None if there is no padding, or nothing else."""
+        """From a mask, (batch, length). None if there is too little padding, or nothing else."""
         is_hole = padding.flatten()
         holes = is_hole.nonzero().squeeze(1)
-        if holes.numel() in (0, is_hole.numel()):
+        if not _FREE_ON_CUDA * padding.is_cuda * is_hole.numel() < holes.numel() < is_hole.numel():
             return None
         places = is_hole.argsort(stable=True)[: -holes.numel()]
         return cls(padding.shape, places, holes, (~is_hole).cumsum(0).sub_(1).clamp_(min=0))

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
+from fsdp_mt.nn.chunks import loss_chunk_tokens
 from fsdp_mt.planning.run import Model, Settings, Stack
-
-LOSS_CHUNK_TOKENS = {"cpu": 256, "cuda": 1024}  # enough for the products to run at full speed
 
 _CPU_RUNTIME = 405e6  # Python, torch, fairseq and the kernels' caches
 _WORD = 170  # the bytes of an entry in one of fairseq's dictionaries
@@ -90,7 +89,7 @@ def _logits(model: Model, run: Settings) -> float:
     vocabulary, table = model.decoder.vocabulary, model.projection_parameters
     if not run.fused_loss:  # the log-probabilities, and two gradients of them
         return 12 * run.tokens * vocabulary
-    chunk = min(run.tokens, LOSS_CHUNK_TOKENS["cuda" if run.on_gpu else "cpu"]) * vocabulary
+    chunk = min(run.tokens, loss_chunk_tokens(vocabulary, run.on_gpu)) * vocabulary
     logits = chunk * (4 if run.widens else run.itemsize) + chunk * 8 * run.on_gpu
     return table * 4 + max(logits + table * 4 * run.widens, table * run.itemsize)
 

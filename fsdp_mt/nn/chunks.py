@@ -1,0 +1,6 @@
+"""How the loss cuts a batch up. The planner asks too, so this doesn't import torch."""
+
+
+def loss_chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
+    """Enough for the products to run at full speed, and on a GPU to outlast their launches."""
+    return max(1024, 2**25 // vocabulary) if on_gpu else 256
