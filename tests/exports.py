@@ -44,3 +44,11 @@ def with_fairseq(folder, pair, lines):
     subwords = sentencepiece.SentencePieceProcessor(str(folder / "sentencepiece.bpe.model"))
     found = re.findall(r"^H-\d+\t\S+\t(.*)$", output.getvalue(), re.MULTILINE)
     return [subwords.decode(pieces.split(" ")) for pieces in found]
+
+
+def with_python(folder):
+    """The names that the README's Python defines, among them `translate`."""
+    names = {}
+    with inside(folder):
+        exec(instructions(folder), names)
+    return names

@@ -1,19 +1,28 @@
 """`fsdp-mt export`, judged by the libraries that it writes for."""
 
+import dataclasses
+import functools
+import re
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fairseq_plugins.checkpoint_files import read_checkpoint
 from fairseq_plugins.exporting.averaging import choose_checkpoints
+from fairseq_plugins.exporting.source import describe
+from fairseq_plugins.tasks.config import to_stock_args
+from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt_cli.main import main
 from tests import exports
 from tests.commands import REPO
-from tests.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, train
+from tests.runs import OURS, PLUGIN, SHARDED, flags, train
 
+FORMATS = ("fairseq", "hf", "ctranslate2")
 EN_DE, EN_FR = Pair("en", "de"), Pair("en", "fr")
 
 
@@ -23,8 +32,8 @@ def model(prepared, ranks, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     size = "--encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 32 --decoder-embed-dim 32"
     length = "--max-update 159 --max-tokens 400 --lr 0.01 --disable-validation"
-    saves = f"{SHARDED} --save-interval 99 --save-interval-updates 53"
-    ranks(2).run(train, flags(prepared, folder, PLUGIN, OURS, SAVERS, size, length, saves))
+    saves = f"--ddp-backend fully_sharded {SHARDED} --save-interval 99 --save-interval-updates 53"
+    ranks(2).run(train, flags(prepared, folder, PLUGIN, OURS, size, length, saves))
     return folder
 
 
@@ -45,12 +54,162 @@ def changed(model, path, change):
     return path
 
 
-def test_stock_fairseq_and_we_translate_alike_from_an_export(model, lines, stock, tmp_path):
-    export(tmp_path / "out", "fairseq", model).rename(tmp_path / "moved")
-    wanted = Translator(model).translate(lines, EN_FR, 1)
-    assert len(set(wanted)) > 5
-    assert stock(exports.with_fairseq, tmp_path / "moved", EN_FR, lines) == wanted
-    assert Translator(tmp_path / "moved").translate(lines, EN_FR, 1) == wanted
+def variant(model, path, options=(), tokens=(), symbols=None):
+    """The model with other options, language tokens or target symbols, and with random weights."""
+
+    def change(state):
+        settings = state["task_state"]["language_settings"]
+        settings |= dict(tokens)
+        target = "tgt" if settings["decoder_langtok"] else None
+        settings["langtoks"] = {"main": (settings["encoder_langtok"], target)}
+        if symbols:
+            state["task_state"]["target_symbols"] = symbols(state["task_state"]["target_symbols"])
+        args = to_stock_args(inference_config(source_lang="en", target_lang="de"))
+        task = FsdpTranslationTask.from_state(args, state["task_state"])
+        vars(state["cfg"]["model"]).update(options)
+        state["model"] = task.build_model(state["cfg"]["model"]).state_dict()
+        generator = torch.Generator().manual_seed(0)
+        for name, tensor in state["model"].items():
+            if name.endswith((".weight", ".bias")):
+                is_gain = "norm" in name and name.endswith(".weight")
+                tensor.normal_(
+                    is_gain,
+                    0.1 if re.search("tokens|norm|bias", name) else 0.4,
+                    generator=generator,
+                )
+        # Each library has its own way to show stray bytes and language tokens.
+        for row, symbol in enumerate(state["task_state"]["target_symbols"]):
+            state["model"]["decoder.output_projection.weight"][row] *= symbol[0] not in "<_"
+
+    return changed(model, path, change)
+
+
+def translate(kind, folder, pair, lines, stock):
+    if kind == "fairseq":
+        return stock(exports.with_fairseq, folder, pair, lines)
+    names = exports.with_python(folder)
+    if kind == "ctranslate2":  # which takes its limit with each request
+        search = functools.partial(names["translator"].translate_batch, max_decoding_length=96)
+        names["translator"] = SimpleNamespace(translate_batch=search)
+    else:
+        names["model"].generation_config.max_length = 98
+    return names["translate"](lines, *pair, beam=1)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_library_translates_as_we_do(kind, model, lines, stock, tmp_path):
+    folder = export(tmp_path / "out", kind, model).rename(tmp_path / "moved")
+    translator = Translator(model)
+    for pair in (EN_DE, EN_FR):
+        wanted = translator.translate(lines, pair, 1)
+        assert len(set(wanted)) > 5
+        assert translate(kind, folder, pair, lines, stock) == wanted
+
+
+def test_we_translate_and_score_from_an_export_for_fairseq(model, prepared, tmp_path, capsys):
+    reports = []
+    for path in (model, export(tmp_path / "out", "fairseq", model)):
+        capsys.readouterr()
+        main(["evaluate", str(path), f"--data={prepared}", "--json", "--beam=1"])
+        reports.append(capsys.readouterr().out)
+    assert reports[0] == reports[1]
+
+
+def test_int8_is_smaller_and_near(model, lines, tmp_path):
+    sizes, scores = [], []
+    for name, more in (("plain", []), ("int8", ["--int8"])):
+        folder = export(tmp_path / name, "ctranslate2", model, *more)
+        names = exports.with_python(folder)
+        pieces = [
+            ["__en__", *each, "</s>"] for each in names["subwords"].encode(lines, out_type=str)
+        ]
+        found = names["translator"].score_batch(pieces, [["__fr__", "▁f", "1"]] * len(lines))
+        scores.append(torch.tensor([each.log_probs for each in found]))
+        sizes.append((folder / "model.bin").stat().st_size)
+    assert 0 < (scores[0] - scores[1]).abs().mean() < 0.05
+    assert sizes[0] - sizes[1] > 2.5 * 20_000  # of 3 bytes less for each weight of a matrix
+    with pytest.raises(SystemExit, match="--int8 is for --format ctranslate2"):
+        export(tmp_path / "out", "hf", model, "--int8")
+
+
+def both(**options):
+    return {f"{side}_{name}": options[name] for side in ("encoder", "decoder") for name in options}
+
+
+UNTIED = {"share_all_embeddings": False, "share_decoder_input_output_embed": False}
+MBART = both(learned_pos=True) | {"layernorm_embedding": True, "activation_fn": "gelu"}
+POST_NORM = both(normalize_before=False)
+WIDER = {f"decoder_{name}_dim": 48 for name in ("embed", "input", "output")}
+# What each variant changes, and why formats refuse it.
+VARIANTS = {
+    "mbart": ({"options": MBART, "tokens": {"lang_tok_replacing_bos_eos": True}}, {}),
+    "mbart25": (
+        {"options": MBART, "tokens": {"lang_tok_replacing_bos_eos": True, "keep_source_eos": True}},
+        {"fairseq": "both </s> and a language token"},
+    ),
+    "untied, unscaled, and with the target's token in the source": (
+        {
+            "options": UNTIED | {"no_scale_embedding": True, "activation_fn": "gelu_accurate"},
+            "tokens": {"encoder_langtok": "tgt", "decoder_langtok": False},
+        },
+        {},
+    ),
+    "stock, without language tokens": (
+        {
+            "options": {"_name": "transformer", "share_all_embeddings": False},
+            "tokens": {"encoder_langtok": None, "decoder_langtok": False},
+        },
+        {},
+    ),
+    "stock post-norm": ({"options": POST_NORM | {"_name": "transformer"}}, {"hf": "post-norm"}),
+    "two widths and vocabularies": (
+        {"options": UNTIED | WIDER, "symbols": lambda symbols: symbols[:4] + symbols[:99:-1]},
+        {"hf": "32 wide and its decoder 48.*vocabularies differ"},
+    ),
+    "no positions or last norm": (
+        {"options": {"no_token_positional_embeddings": True, "no_decoder_final_norm": True}},
+        {"hf": "no position embeddings.*--no-decoder-final-norm"},
+    ),
+    "a projection and an odd activation": (
+        {"options": UNTIED | {"decoder_output_dim": 8, "activation_fn": "linear"}},
+        {"hf": "--decoder-output-dim", "ctranslate2": "--decoder-output-dim.*like linear"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_layout_is_kept_or_refused_with_the_reason(name, model, lines, stock, tmp_path):
+    changes, refusals = VARIANTS[name]
+    path = variant(model, tmp_path / "variant.pt", **changes)
+    wanted = Translator(path).translate(lines[:3], EN_FR, 1)
+    assert len(set(wanted)) > 1
+    for kind in FORMATS:
+        if kind in refusals:
+            with pytest.raises(SystemExit, match=f"(?s)can't be exported.*{refusals[kind]}"):
+                export(tmp_path / kind, kind, path)
+            assert not (tmp_path / kind).exists()
+        else:
+            folder = export(tmp_path / kind, kind, path)
+            assert translate(kind, folder, EN_FR, lines[:3], stock) == wanted, kind
+
+
+@pytest.mark.parametrize("arguments", [*FORMATS, "ctranslate2 --int8"])
+def test_a_wrong_export_fails_its_check_and_leaves_nothing(arguments, model, tmp_path, monkeypatch):
+    def describe_wrongly(*args):
+        source = describe(*args)
+        return dataclasses.replace(source, options=source.options | {"no_scale_embedding": True})
+
+    monkeypatch.setattr("fairseq_plugins.exporting.describe", describe_wrongly)
+    kind, *more = arguments.split()
+    with pytest.raises(SystemExit, match="Nothing was written, as the export failed its check"):
+        export(tmp_path / "out", kind, model, *more)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_missing_library_is_named_with_its_extra(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SystemExit, match=r"pip install transformers.*extra \[hf\]"):
+        export(tmp_path / "out", "hf", model)
 
 
 def test_the_last_checkpoints_are_averaged(model, tmp_path):

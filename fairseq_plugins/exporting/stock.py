@@ -91,6 +91,8 @@ class FairseqTarget(Target):
         source, pair = self.source, self.source.pairs[0]
         cfg = OmegaConf.to_container(OmegaConf.structured(FairseqConfig), enum_to_str=True)
         cfg["model"] = {"_name": "transformer", "arch": "transformer", **source.options}
+        # Only this keeps a post-norm encoder off fairseq's fast path, which crashes on torch 2.
+        cfg["model"]["checkpoint_activations"] = not source.options["encoder_normalize_before"]
         task = inference_config(
             data=str(self._home), source_lang=pair.source, target_lang=pair.target
         )

@@ -50,6 +50,9 @@ def build_tokenizer(
     if pieces:
         tokenizer = Tokenizer(_model(ids, pieces))
         tokenizer.normalizer = normalizers.Sequence(list(_normalizers(pieces.normalizer)))
+        if pieces.bytes:  # or text that looks like a byte's piece would become that byte
+            inside = Regex("(?<=<)0(?=x[0-9A-F]{2}>)")
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(inside, "merged_with_next")
         unmark = decoders.Replace(_SPACE, " ")
         trim = decoders.Replace(Regex(r"\A +"), "")
         tokenizer.decoder = decoders.Sequence(
