@@ -5,7 +5,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-EXTRAS = {"ctranslate2": ["ctranslate2>=4.5"], "hf": ["protobuf", "transformers>=5"]}
+EXTRAS = {"ctranslate2": ["ctranslate2>=4.5"], "hf": ["transformers>=5"]}
 
 
 class BuildWithHookAndRecipes(build_py):
@@ -37,6 +37,7 @@ setup(
         "fairseq==0.12.2",
         "lxml>=5",
         "numpy",
+        "protobuf",
         "sacrebleu>=2.4",
         "sentencepiece>=0.2",
         "tensorboardX",

@@ -19,6 +19,7 @@ from yaml import YAMLError
 
 from _fsdp_mt_hook.composing import RecipeLoader
 from _fsdp_mt_hook.mends import recipes_dir
+from fairseq_plugins.finetuning.configuring import take_architecture
 from fairseq_plugins.models.flat_options import complete_node, flatten
 from fairseq_plugins.training.launch import launch_training
 from fsdp_mt.errors import OptionError, suggest
@@ -56,6 +57,7 @@ def _compose(recipe: Path, overrides: Sequence[str]) -> DictConfig:
     for key, value in values:
         if key.endswith("._name") or key.startswith("model."):
             _set_freely(cfg, key, value)
+    take_architecture(cfg, dict(values))
     _complete_components(cfg)
     for key, value in values:
         if not key.startswith("model."):

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,7 @@ class Translator:
         job = Job(self.task(pair), list(lines), self._model, {"beam": beam})
         if pair not in self.pairs and pair not in self._reported:
             self._reported.add(pair)
-            trained = ", ".join(map(str, self.pairs))
+            trained = textwrap.shorten(", ".join(map(str, self.pairs)), 200, placeholder=" ...")
             logger.warning("The model was trained on %s, but not on %s.", trained, pair)
 
         found: Found = {}

@@ -9,12 +9,24 @@ import sys
 from collections.abc import Sequence
 
 from fsdp_mt.errors import FsdpMtError, describe
-from fsdp_mt_cli import demo, evaluate, export, plan, prepare, preview, train, translate, user_dir
+from fsdp_mt_cli import (
+    demo,
+    evaluate,
+    export,
+    import_model,
+    plan,
+    prepare,
+    preview,
+    train,
+    translate,
+    user_dir,
+)
 
 _COMMANDS = {
     "demo": demo,
     "preview": preview,
     "prepare": prepare,
+    "import": import_model,
     "plan": plan,
     "train": train,
     "translate": translate,

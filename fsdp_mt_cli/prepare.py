@@ -72,6 +72,17 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         help="at most (default: %(default)s)",
     )
     either.add_argument("--spm", metavar="MODEL", type=Path, help="your own sentencepiece model")
+    either.add_argument(
+        "--model",
+        metavar="MODEL",
+        type=Path,
+        help="take the vocabulary of a model to finetune, and extend it to any new language",
+    )
+    group.add_argument(
+        "--trust-checkpoint",
+        action="store_true",
+        help="load that model even if it holds pickled objects, which can run any code",
+    )
     group.add_argument(
         "--temperature",
         metavar="T",
@@ -91,6 +102,14 @@ def run(args: argparse.Namespace) -> None:
     from fsdp_mt.corpus.prepare import prepare
     from fsdp_mt.corpus.report import as_text
 
+    base = None
+    if args.spm and (args.spm.is_dir() or args.spm.suffix == ".pt"):
+        args.model, args.spm = args.spm, None
+    if args.model:
+        from fairseq_plugins.finetuning.base import vocabulary_of_model
+
+        base = vocabulary_of_model(args.model, args.trust_checkpoint)
+
     # A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -98,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
             layout_of(args),
             {split: getattr(args, split) for split in _CORPORA},
             args.out,
-            Vocabulary(args.spm, args.vocab_size, args.temperature, args.sample_size),
+            Vocabulary(args.spm, args.vocab_size, args.temperature, args.sample_size, base),
             Filters(args.max_length, args.max_ratio, [Fate[key.upper()] for key in args.keep]),
             overwrite=args.overwrite,
             worker_count=args.workers,

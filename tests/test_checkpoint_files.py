@@ -122,10 +122,14 @@ def test_both_kinds_hold_the_same_and_no_shard_holds_much_more_than_its_part(sav
     assert all(tensor.is_meta for tensor in learnt(load(sharded)["model"]).values())
 
 
-@pytest.mark.parametrize("name", ["format_1.pt", "format_2.pt", "format_2_sharded.pt"])
+@pytest.mark.parametrize(
+    "name", ["format_1.pt", "format_2.pt", "format_2_sharded.pt", "format_3.pt"]
+)
 def test_a_checkpoint_of_each_format_resumes(name, data, ranks, tmp_path):
     fixture = REPO / "tests" / "fixtures" / name
     options = (PLUGIN, OURS, SAVERS, "--encoder-layers 1 --decoder-layers 1 --max-update 4")
+    if name == "format_3.pt":
+        options += ("--lang-tok-replacing-bos-eos --keep-source-eos",)
     unbroken = ranks(2).run(train, flags(data, tmp_path / "a", *options))[0]
     resumed = ranks(2).run(
         train, flags(data, tmp_path / "b", *options, f"--restore-file {fixture}")

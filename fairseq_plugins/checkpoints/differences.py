@@ -14,7 +14,7 @@ from fairseq_plugins.models.flat_options import flatten
 logger = logging.getLogger(__name__)
 
 # Many of these leave every shape as it is, so the weights would load and mean something else.
-_ARCHITECTURE = re.compile(
+ARCHITECTURE = re.compile(
     r"(en|de)coder_(layers|embed_dim|ffn_embed_dim|attention_heads|normalize_before|learned_pos)"
     r"|activation_fn|no_scale_embedding|layernorm_embedding|no_token_positional_embeddings"
     r"|no_decoder_final_norm|cross_self_attention|no_cross_attention"
@@ -78,7 +78,7 @@ def _architecture(then: dict[str, Any], now: dict[str, Any], is_new_run: bool) -
     for options in (then, now):
         if options.get("share_all_embeddings"):
             options["share_decoder_input_output_embed"] = True
-    for key in sorted(filter(_ARCHITECTURE.fullmatch, then.keys() & now.keys())):
+    for key in sorted(filter(ARCHITECTURE.fullmatch, then.keys() & now.keys())):
         is_pruned = key.endswith("_layers") and now.get(f"{key}_to_keep")
         is_untied = is_new_run and key.startswith("share_") and then[key]
         is_known = then[key] is not None and now[key] is not None

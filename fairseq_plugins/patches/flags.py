@@ -11,6 +11,7 @@ from omegaconf import DictConfig, open_dict
 
 from _fsdp_mt_hook.options import FsdpOptions
 from fairseq_plugins.checkpoint_files import trust_checkpoints
+from fairseq_plugins.finetuning.configuring import parse_for_finetuning
 
 _FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}
 
@@ -30,7 +31,7 @@ def parse_args_and_arch(
     words = set(sys.argv[1:] if input_args is None else input_args)
     if {"--fp16", "--bf16"} <= words:
         raise SystemExit("fsdp-mt: --fp16 and --bf16 exclude each other. Keep one.")
-    parsed = stock_parse(parser, input_args, *args, **kwargs)
+    parsed = parse_for_finetuning(stock_parse, parser, input_args, *args, **kwargs)
     namespace = parsed[0] if isinstance(parsed, tuple) else parsed
     if getattr(namespace, "bf16", False) and "--tpu" not in words:
         namespace.tpu = False

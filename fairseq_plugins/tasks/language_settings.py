@@ -55,6 +55,8 @@ def adopt(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:
     main, trained = ((each.get("langtoks") or {}).get("main") for each in (vars(args), settings))
     if main and trained and list(main) != list(trained):
         problems.append(_contradiction("--langtoks", tuple(main), tuple(trained)))
+    if settings.get("keep_source_eos") and "keep_source_eos" not in args:
+        problems.append("This task can't end sources as the model needs. Use fsdp_translation.")
     if problems:
         raise OptionError("\n".join(problems))
     vars(args).update(settings, lang_pairs=args.lang_pairs or settings.get("lang_pairs"))

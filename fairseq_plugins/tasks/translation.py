@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     subword_model: bytes | None = None
     direction_log: DirectionLog | None = None  # once there is a criterion
     hf_tokenizer: str | None = None  # the class of the one that the model was imported with
+    _earlier_directions: Sequence[str] = ()  # of the checkpoint that the run started from
 
     def __init__(
         self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
@@ -210,7 +211,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         settings = {name: getattr(self.args, name) for name in LANGUAGE_SETTINGS}
         return {
             "language_settings": settings | {"langs": list(self.langs)},
-            "directions": self.directions,
+            "directions": list(dict.fromkeys([*self.directions, *self._earlier_directions])),
             "source_symbols": self.source_dictionary.symbols,
             "target_symbols": self.target_dictionary.symbols,
             "subword_model": self.subword_model,
@@ -218,10 +219,15 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Nothing is restored, but weights that belong to another vocabulary are refused."""
+        """Refuse weights that belong to another vocabulary, and keep what the data doesn't say."""
         if problems := list(vocabulary_differences(state_dict, self.state_dict())):
             raise CheckpointError(f"The checkpoint doesn't fit the data. {' '.join(problems)}")
         self.hf_tokenizer = state_dict.get("hf_tokenizer")
+        self._earlier_directions = state_dict.get("directions", ())
+        if (stored := state_dict.get("subword_model")) and stored != self.subword_model:
+            theirs = Subwords(stored)
+            if self.subwords is None or set(self.subwords.pieces()) < set(theirs.pieces()):
+                self.subword_model, self.subwords = stored, theirs
         settings = {} if self.training else state_dict.get("language_settings", {})
         for name in TOKEN_SETTINGS:
             if name in settings and settings[name] != getattr(self.args, name):

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, open_dict
 
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
+from fairseq_plugins.finetuning.configuring import take_architecture, take_task
 from fairseq_plugins.tasks.config import flag
 from fairseq_plugins.training.pipeline_options import is_pipelined, pipeline_problems
 from fairseq_plugins.training.savers import POLICY, fsdp_options
@@ -44,10 +45,12 @@ def is_sharded(cfg: Any) -> bool:
 
 def check_run(cfg: Any) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
+    take_architecture(cfg)
     checks = (_basics, _savers, _pipeline, _fsdp_options, _checkpoints, _files)
     if problems := [problem for check in checks for problem in check(cfg)]:
         raise OptionError("\n".join(problems))
 
+    take_task(cfg)
     if fsdp_options(cfg).recompute_policy:
         _set(cfg.model, "checkpoint_activations", True)
 

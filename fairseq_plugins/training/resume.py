@@ -11,6 +11,8 @@ from fairseq.logging import meters, metrics
 from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.differences import differences
 from fairseq_plugins.checkpoints.stock_state import without_copies
+from fairseq_plugins.finetuning.growth import grown
+from fairseq_plugins.finetuning.languages import warn_of_moved_ids
 from fairseq_plugins.training import optimizer_state
 from fsdp_mt.errors import CheckpointError, DamagedCheckpointError
 from fsdp_mt.sharding import collectives
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _State = dict[str, Any]
+_FOR_A_NEW_RUN = ". --finetune-from-model takes the options from it if no architecture is named."
 
 
 def read_together(path: Path, group: Any) -> _State:
@@ -87,6 +90,9 @@ def extra_state(state: _State) -> _State:
 
 def restore_weights(trainer: "Trainer", state: _State, path: Path, is_new_run: bool) -> None:
     """Restore the task, the model, the criterion and the average, or list what doesn't fit."""
+    if is_new_run:
+        warn_of_moved_ids(state, trainer.task)
+        state = grown(state, trainer.task.state_dict())
     problems = differences(state, trainer.cfg, trainer.task, is_new_run)
     weights = trainer.upgraded(_as_in_the_model(trainer, state["model"]))
     problems += misfits(weights, trainer.weight_shapes())
@@ -95,7 +101,7 @@ def restore_weights(trainer: "Trainer", state: _State, path: Path, is_new_run: b
             f"Can't resume from {path}, which is for another model:\n"
             + "".join(f"  {problem}\n" for problem in problems)
             + "Restore the options and data that it was trained with"
-            + ("." if is_new_run else ", or choose another --save-dir.")
+            + (_FOR_A_NEW_RUN if is_new_run else ", or choose another --save-dir.")
         )
 
     trainer._optim_history = state.get("optimizer_history") or []

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fairseq_plugins.checkpoint_files import open_checkpoint
+from fairseq_plugins.checkpoint_files import find_checkpoint, open_checkpoint
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.training import loop_state, resume
 from fairseq_plugins.training.position import iterator_at
@@ -29,9 +29,10 @@ def named_source(cfg: Any) -> tuple[str, Path] | None:
         return None if path.resolve() == folder.last.resolve() else ("restore_file", path)
     own = [path.resolve() for path in folder.checkpoints()]
     for option in ("continue_once", "finetune_from_model"):
-        path = Path(cfg[option] or "")
-        if cfg[option] and folder.last.resolve() not in own and (not own or path.resolve() in own):
-            return option, path
+        if cfg[option] and folder.last.resolve() not in own:
+            path = find_checkpoint(Path(cfg[option]))
+            if not own or path.resolve() in own:
+                return option, path
     return None
 
 

@@ -25,16 +25,20 @@ class Encoded:
 
 
 class Encoder:
-    """Turns text into the numbers that fairseq's dictionary gives to the subwords."""
+    """Turns text into the numbers that fairseq's dictionary gives to the subwords.
 
-    def __init__(self, subwords: Subwords) -> None:
+    Args:
+        symbols: those of the dictionary, if it is not to have just the pieces, in their order.
+    """
+
+    def __init__(self, subwords: Subwords, symbols: Sequence[str] | None = None) -> None:
         self._subwords = subwords
         # No sentence has a line break, and a piece with one would break the dictionary's file.
         pieces = [p if p and not {"\r", "\n"} & set(p) else None for p in subwords.pieces()]
-        symbols = dict.fromkeys([*_SPECIALS, *filter(None, pieces)])
-        self.symbols = {symbol: number for number, symbol in enumerate(symbols)}
-        self.dtype = np.dtype("<u2" if len(symbols) <= 2**16 else "<u4")
-        self._numbers = np.array([self.symbols[p] if p else _UNK for p in pieces], self.dtype)
+        self.symbols = symbols or list(dict.fromkeys([*_SPECIALS, *filter(None, pieces)]))
+        self._ids = {symbol: number for number, symbol in enumerate(self.symbols)}
+        self.dtype = np.dtype("<u2" if len(self.symbols) <= 2**16 else "<u4")
+        self._numbers = np.array([self._ids.get(p or "", _UNK) for p in pieces], self.dtype)
         self._bytes = np.full(len(pieces), -1, np.int16)
         for number, value in subwords.byte_values().items():
             self._bytes[number] = value
@@ -42,10 +46,6 @@ class Encoder:
     @property
     def has_bytes(self) -> bool:
         return bool((self._bytes >= 0).any())
-
-    def dictionary(self) -> str:
-        """The text of dict.LANG.txt."""
-        return "".join(f"{symbol} 1\n" for symbol in list(self.symbols)[len(_SPECIALS) :])
 
     def encode(self, lines: Sequence[str]) -> Encoded:
         rows = self._subwords.encode_as_numbers(lines)
@@ -56,10 +56,20 @@ class Encoder:
         spelt = self._bytes[pieces]
         unknown = collections.Counter(spelt[spelt >= 0].astype(np.uint8).tobytes().decode())
         lossy = np.unique(ends.searchsorted(np.flatnonzero(tokens == _UNK), "right"))
-        if len(lossy):
-            texts = itertools.chain(*self._subwords.encode([lines[row] for row in lossy]))
-            unknown.update("".join(text for text in texts if text not in self.symbols))
+        # A dictionary that was counted from encoded text has symbols that are no pieces.
+        for row, texts in zip(lossy, self._subwords.encode([lines[n] for n in lossy]), strict=True):
+            tokens[ends[row] - sizes[row] : ends[row]] = [self._ids.get(t, _UNK) for t in texts]
+            unknown.update("".join(text for text in texts if text not in self._ids))
         return Encoded(np.insert(tokens, ends, _EOS), sizes + 1, unknown)
+
+
+def dictionary_text(symbols: Sequence[str]) -> str:
+    """That of dict.LANG.txt, which leaves out the special symbols."""
+    counts = collections.Counter(symbols)
+    return "".join(
+        f"{symbol} 1{' #fairseq:overwrite' * (counts[symbol] > 1)}\n"
+        for symbol in symbols[len(_SPECIALS) :]
+    )
 
 
 class DatasetWriter:

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import babel
 from babel.core import get_global
 
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.errors import OptionError
 
 _TAG = re.compile(r"[a-z]{2,3}(_([a-z]{2}|[a-z]{4}|\d{3}))*")  # language, script and region
 
@@ -38,6 +39,20 @@ def fits(label: str, language: str) -> bool:
 def is_language(label: str) -> bool:
     """Whether the label is the code or the English name of any language in Unicode's CLDR."""
     return _subtags(label)[0] in _english_names().values()
+
+
+def new_languages(codes: Iterable[str], known: Sequence[str]) -> list[str]:
+    """Those that a model lacks. Another name of one that it has, de for deu_Latn, is refused."""
+    new = [code for code in dict.fromkeys(codes) if code not in known]
+    problems = [
+        f"The model calls {code} {' or '.join(names)}. Use that code in the pairs."
+        for code in new
+        if (names := [name for name in known if _closeness(name, code) > 1])
+    ]
+    if problems:
+        remedy = "To add a variety as a new language, give it a region of its own, like de_CH."
+        raise OptionError("\n".join([*problems, remedy]))
+    return new
 
 
 def _closest(labels: Sequence[str], language: str, other: str) -> list[int]:

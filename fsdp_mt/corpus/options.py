@@ -34,13 +34,23 @@ class Filters:
 
 
 @dataclass(frozen=True)
+class TrainedVocabulary:
+    """That of a model, whose ids the data must have."""
+
+    subword_model: bytes
+    symbols: list[str]  # by id, with the special ones and the language tokens
+    languages: list[str]
+
+
+@dataclass(frozen=True)
 class Vocabulary:
-    """A sentencepiece model to take, or how to train one."""
+    """A trained model's vocabulary or a sentencepiece model to take, or how to train one."""
 
     model: Path | None = None
     size: int = 8000
     temperature: float = 5.0
     sample_size: int | None = None
+    base: TrainedVocabulary | None = None
 
     @property
     def sentences(self) -> int:

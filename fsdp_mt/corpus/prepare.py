@@ -11,8 +11,10 @@ import numpy as np
 
 from fsdp_mt.corpus import folder, progress, report
 from fsdp_mt.corpus.batches import Batch
-from fsdp_mt.corpus.binary import DatasetWriter, Encoded, Encoder
+from fsdp_mt.corpus.binary import DatasetWriter, Encoded, Encoder, dictionary_text
 from fsdp_mt.corpus.draft import check_free, drafted
+from fsdp_mt.corpus.extension import extend
+from fsdp_mt.corpus.languages import new_languages
 from fsdp_mt.corpus.options import Filters, Vocabulary
 from fsdp_mt.corpus.readers.layout import Layout
 from fsdp_mt.corpus.sampling import balanced_sample
@@ -35,15 +37,24 @@ def prepare(
     """Write the data folder `out`, whole or not at all. `paths` has the corpora of each split."""
     check_free(out, overwrite)
     given = Subwords.load(vocabulary.model) if vocabulary.model else None
+    base, codes = vocabulary.base, (code for pair in layout.pairs for code in pair)
+    languages = new_languages(codes, base.languages) if base else []
     found = {name: find_corpora(where, layout) for name, where in paths.items() if where}
     with (
         drafted(out, overwrite) as (draft, scratch),
         contextlib.closing(Workers(worker_count)) as workers,
     ):
         splits = gather_splits(found, filters, scratch, workers)
-        subwords = given or _train_subwords(splits, vocabulary)
+        summary = {"filters": report.describe_filters(filters)}
+        if base:
+            subwords, added = extend(base, languages, splits, scratch, workers)
+            summary["added"] = {"languages": languages, "pieces": added}
+        else:
+            subwords = given or _train_subwords(splits, vocabulary)
         (draft / folder.SUBWORD_MODEL).write_bytes(subwords.model)
-        summary = {"filters": report.describe_filters(filters)} | _write(splits, draft, workers)
+        symbols = scratch / "symbols.json"
+        symbols.write_text(json.dumps([*base.symbols, *added] if base else None))
+        summary |= _write(splits, draft, symbols, workers)
         manifest = {"format_version": folder.FORMAT_VERSION, "pairs": list(map(str, layout.pairs))}
         for name, content in ((folder.REPORT, summary), (folder.MANIFEST, manifest)):
             (draft / name).write_text(json.dumps(content, indent=2) + "\n")
@@ -57,8 +68,8 @@ def _train_subwords(splits: Sequence[Split], vocabulary: Vocabulary) -> Subwords
         return Subwords.train(sample, vocabulary.size)
 
 
-def _write(splits: Sequence[Split], out: Path, workers: Workers) -> report.Report:
-    encoder = _encoder(out)
+def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: Workers) -> report.Report:
+    encoder = _encoder(out, symbols)
     unknown: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     entries: dict[str, report.Report] = collections.defaultdict(dict)
     for split in splits:
@@ -66,7 +77,7 @@ def _write(splits: Sequence[Split], out: Path, workers: Workers) -> report.Repor
         writers = {code: DatasetWriter(prefix, encoder.dtype) for code, prefix in prefixes.items()}
         parts, size = split.parts(split.chosen), split.count(split.takes)
         with progress.counter(f"binarizing {split.name} {split.pair}", size) as bar:
-            for sides in workers.map(functools.partial(_encode, out), parts):
+            for sides in workers.map(functools.partial(_encode, out, symbols), parts):
                 for language, encoded in dict(zip(split.pair, sides, strict=True)).items():
                     writers[language].add(encoded)
                     unknown[language].update(encoded.unknown)
@@ -77,8 +88,9 @@ def _write(splits: Sequence[Split], out: Path, workers: Workers) -> report.Repor
         if split.name != "train":
             _write_raw(split, out)
 
+    dictionary = dictionary_text(encoder.symbols).encode()
     for language in unknown:
-        (out / f"dict.{language}.txt").write_bytes(encoder.dictionary().encode())
+        (out / f"dict.{language}.txt").write_bytes(dictionary)
     return {
         "splits": dict(entries),
         "vocabulary": len(encoder.symbols),
@@ -100,11 +112,11 @@ def _write_raw(split: Split, out: Path) -> None:
 
 
 @functools.lru_cache(1)
-def _encoder(draft: Path) -> Encoder:
+def _encoder(draft: Path, symbols: Path) -> Encoder:
     """Each process loads the model once. No two runs have the same draft."""
-    return Encoder(Subwords.load(draft / folder.SUBWORD_MODEL))
+    return Encoder(Subwords.load(draft / folder.SUBWORD_MODEL), json.loads(symbols.read_text()))
 
 
-def _encode(draft: Path, part: tuple[Batch, np.ndarray]) -> list[Encoded]:
+def _encode(draft: Path, symbols: Path, part: tuple[Batch, np.ndarray]) -> list[Encoded]:
     batch, chosen = part
-    return [_encoder(draft).encode(lines) for lines in batch.read(chosen)]
+    return [_encoder(draft, symbols).encode(lines) for lines in batch.read(chosen)]

@@ -1,7 +1,7 @@
 """What `prepare` kept and dropped, as JSON and as text."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,9 @@ def describe_unknown(characters: collections.Counter[str]) -> Report:
 
 def as_text(report: Report) -> str:
     warnings = (f"WARNING: {warning}" for warning in report["warnings"])
-    return "\n".join([*_split_lines(report), *_unknown_lines(report), *warnings])
+    return "\n".join(
+        [*_split_lines(report), *_added_lines(report), *_unknown_lines(report), *warnings]
+    )
 
 
 def _split_lines(report: Report) -> Iterator[str]:
@@ -69,12 +71,22 @@ def _split_lines(report: Report) -> Iterator[str]:
                     yield f"{count:>30,} {phrase} (first: pair {first:,})"
 
 
+def _added_lines(report: Report) -> Iterator[str]:
+    if languages := report.get("added", {}).get("languages"):
+        pieces = report["added"]["pieces"]
+        shown = f": {_shown(pieces)}" if pieces else "."
+        yield f"New to the model: {', '.join(languages)}, with {len(pieces):,} new pieces{shown}"
+
+
+def _shown(texts: Iterable[str]) -> str:
+    return " ".join(t if t.isprintable() else f"U+{ord(t[-1]):04X}" for t in list(texts)[:10])
+
+
 def _unknown_lines(report: Report) -> Iterator[str]:
     found = {key: entry for key, entry in report["unknown_characters"].items() if entry["count"]}
     if found:
         fate = "are spelt in bytes" if report["byte_fallback"] else "become <unk>, and are lost"
         yield f"Unknown characters, which {fate}:"
     for language, entry in found.items():
-        commonest = list(entry["commonest"])[:10]
-        shown = " ".join(c if c.isprintable() else f"U+{ord(c):04X}" for c in commonest)
+        shown = _shown(entry["commonest"])
         yield f"      {language:<12}{entry['count']:>12,} ({entry['distinct']:,} distinct): {shown}"

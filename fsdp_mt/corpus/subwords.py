@@ -54,6 +54,23 @@ class Subwords:
             raise DataError(f"Can't train {vocab_size} subwords on this text: {error}") from error
         return cls(model.getvalue())
 
+    def with_pieces(self, pieces: Sequence[str]) -> "Subwords":
+        """The model with these after its own, as unlikely as its rarest."""
+        if not pieces:
+            return self
+        from sentencepiece import sentencepiece_model_pb2
+
+        proto = sentencepiece_model_pb2.ModelProto.FromString(self.model)
+        score = min(piece.score for piece in proto.pieces)
+        for piece in pieces:
+            proto.pieces.add(piece=piece, score=score)
+        proto.trainer_spec.vocab_size = len(proto.pieces)
+        return Subwords(proto.SerializeToString())
+
+    def characters(self, lines: Iterable[str]) -> set[str]:
+        """Those of the lines, once the model has normalized them."""
+        return set().union(*(self._processor.normalize(_without_tabs(line)) for line in lines))
+
     def pieces(self) -> list[str | None]:
         """The piece of each number, or None for one that doesn't stand for text."""
         processor = self._processor
@@ -76,9 +93,10 @@ class Subwords:
         return self._processor.encode(list(map(_without_tabs, lines)), num_threads=1)
 
     def decode(self, pieces: Sequence[str]) -> str:
-        """One line of text. Symbols that aren't pieces, such as language tokens, are left out."""
-        numbers = [self._processor.piece_to_id(piece) for piece in pieces]
-        text = self._processor.decode([n for n in numbers if n != self._processor.unk_id()])
+        """One line of text. Symbols that are neither pieces nor characters are left out."""
+        number, unknown = self._processor.piece_to_id, self._processor.unk_id()
+        kept = [piece for piece in pieces if len(piece) == 1 or number(piece) != unknown]
+        text = self._processor.decode_pieces(kept) if kept else ""
         return re.sub(r"[\r\n]", " ", text)
 
 

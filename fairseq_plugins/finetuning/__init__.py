@@ -1,0 +1,1 @@
+"""What `--finetune-from-model` takes from the model besides its weights, and how it adds rows."""

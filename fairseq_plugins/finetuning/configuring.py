@@ -1,0 +1,92 @@
+"""Puts the model's options into a run's flags or its Hydra config.
+
+Only a run that names no architecture gets the model's. The languages are always the model's.
+"""
+
+import argparse
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from fairseq_plugins.checkpoint_files import find_checkpoint
+from fairseq_plugins.finetuning.architecture import architecture_of, name_of, refuse_contradictions
+from fairseq_plugins.finetuning.base import base_of_run
+from fairseq_plugins.finetuning.languages import take_languages
+from fairseq_plugins.models.flat_options import flatten
+from fairseq_plugins.training.savers import fsdp_options
+from fsdp_mt.errors import CheckpointError, FsdpMtError, OptionError, describe
+
+_TASK = "fsdp_translation"
+
+
+def parse_for_finetuning(
+    parse: Callable[..., Any],
+    parser: argparse.ArgumentParser,
+    words: list[str] | None,
+    *args: Any,
+    modify_parser: Callable[[argparse.ArgumentParser], None] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """fairseq's `parse_args_and_arch`, with the model's options as the defaults of the flags."""
+    is_training = "--max-update" in parser._option_string_actions
+    first = parser.parse_known_args(words)[0] if is_training else None
+    if first is None or first.arch or not first.finetune_from_model:
+        return parse(parser, words, *args, modify_parser=modify_parser, **kwargs)
+
+    try:
+        base = base_of_run(first, first.fsdp_trust_checkpoint)
+        defaults = {"arch": name_of(base), "task": _TASK} | architecture_of(base.options)
+
+        def modify(parser: argparse.ArgumentParser) -> None:
+            if modify_parser:
+                modify_parser(parser)
+            parser.set_defaults(**defaults)
+
+        parsed = parse(parser, words, *args, modify_parser=modify, **kwargs)
+        refuse_contradictions(base, vars(parsed[0] if isinstance(parsed, tuple) else parsed))
+    except FsdpMtError as error:
+        raise SystemExit(describe(error)) from error
+    return parsed
+
+
+def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None) -> None:
+    """Fill in a Hydra config's `model` node.
+
+    Args:
+        pending: values that are yet to be set in the other nodes, by keys like `task.data`.
+    """
+
+    def node(name: str) -> dict[str, Any]:
+        values = OmegaConf.to_container(cfg[name], resolve=True) if cfg.get(name) else {}
+        keys = [(key.split(".", 1), value) for key, value in (pending or {}).items()]
+        return values | {parts[-1]: value for parts, value in keys if parts[0] == name}
+
+    if not isinstance(cfg.model, DictConfig) or cfg.model.get("_name"):
+        return
+    saving = argparse.Namespace(**node("checkpoint"))
+    if saving.finetune_from_model == "???":
+        raise OptionError("No model is given. Add checkpoint.finetune_from_model=MODEL.")
+    if saving.finetune_from_model:
+        base = base_of_run(saving, bool(node("fsdp").get("trust_checkpoint")))
+        given = flatten(OmegaConf.to_container(cfg.model, resolve=True))
+        given = {key: value for key, value in given.items() if value is not None}
+        tokens = {key: value for key, value in node("task").items() if "_positions" not in key}
+        refuse_contradictions(base, tokens | given)
+        with open_dict(cfg):
+            cfg.model = {"_name": name_of(base)} | architecture_of(base.options) | given
+
+
+def take_task(cfg: DictConfig) -> None:
+    """Fill in the `task` node, once the run's files are known to exist."""
+    saving = cfg.checkpoint
+    if not saving.finetune_from_model or getattr(cfg.task, "_name", None) != _TASK:
+        return
+    try:
+        base = base_of_run(saving, fsdp_options(cfg).trust_checkpoint)
+    except CheckpointError:
+        return  # it is stock fairseq's, and the run has the options; or loading reports its fault
+    take_languages(cfg.task, base)
+    if Path(saving.finetune_from_model).resolve() == base.path.parent.resolve():
+        saving.finetune_from_model = str(find_checkpoint(base.path.parent))  # for the stock trainer

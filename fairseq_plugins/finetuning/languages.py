@@ -1,0 +1,100 @@
+"""A run that finetunes keeps the model's language tokens and ids. What is new comes after them."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fairseq.data import Dictionary
+from omegaconf import DictConfig, open_dict
+
+from fairseq_plugins.checkpoints.differences import vocabulary_differences, vocabulary_of
+from fairseq_plugins.finetuning.base import Base
+from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
+from fairseq_plugins.tasks.language_settings import TOKEN_SETTINGS, stored_settings
+from fsdp_mt.corpus.folder import binarized_pairs
+from fsdp_mt.corpus.languages import new_languages
+from fsdp_mt.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+
+def changed_tokens(base: Base, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each setting that the run changes, its value and the model's. It may add a missing token."""
+    for name in TOKEN_SETTINGS:
+        now, then = given.get(name), base.settings[name]
+        is_given = now not in (None, getattr(FsdpTranslationConfig, name))
+        if is_given and now != then and (then or not name.endswith("_langtok")):
+            yield name, now, then
+
+
+def take_languages(task: DictConfig, base: Base) -> None:
+    """Complete the `task` node of a run whose data exists."""
+    for name, now, then in changed_tokens(base, task):
+        logger.warning("%s is %s, but the model was trained with %s.", flag(name), now, then)
+    with open_dict(task):
+        for name in (*TOKEN_SETTINGS, "langtoks_specs"):
+            if task.get(name) in (None, getattr(FsdpTranslationConfig, name)):
+                task[name] = base.settings[name]
+        if task.get("langtoks") is None and _has_own_main_tokens(base.settings):
+            task.langtoks = repr({"main": tuple(base.settings["langtoks"]["main"])})
+
+        args = to_stock_args(task)
+        folders = [Path(folder) for folder in args.data.split(os.pathsep)]
+        found = {pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)}
+        pairs = args.lang_pairs or sorted(map(str, found))
+        if not pairs:
+            return  # the task says so
+        dictionary = folders[0] / f"dict.{pairs[0].split('-')[0]}.txt"
+        dictionary = Path(args.fixed_dictionary or args.source_dict or dictionary)
+        task.extra_symbols = _missing_symbols(dictionary, base)
+        known = base.settings["langs"]
+        task.langs, task.lang_dict = [*known, *new_languages(_languages(args, pairs), known)], None
+
+
+def warn_of_moved_ids(state: Mapping[str, Any], task: Any) -> None:
+    """For a model of a stock task. Its rows load by shape, and a run may mean to reuse them."""
+    if "language_settings" in (state.get("task_state") or {}):
+        return
+    recorded = state.get("fsdp_mt", {}).get("vocabulary", {})
+    shifts = list(vocabulary_differences(recorded, vocabulary_of(task)))
+    then, now = stored_settings(state).get("langs"), getattr(task, "langs", None)
+    if not recorded and then and now and then != now:
+        shifts.append(
+            f"Its languages are {','.join(then)}, and this run's {','.join(now)}. Unless the "
+            "dictionary lists their tokens, those now stand for other languages."
+        )
+    if shifts:
+        logger.warning(
+            "The checkpoint's ids may have moved. %s `fsdp-mt import` makes a model that keeps "
+            "them.",
+            shifts[-1],
+        )
+
+
+def _has_own_main_tokens(settings: Mapping[str, Any]) -> bool:
+    usual = (settings["encoder_langtok"], "tgt" if settings["decoder_langtok"] else None)
+    return tuple((settings["langtoks"] or {}).get("main", usual)) != usual
+
+
+def _languages(args: Namespace, pairs: list[str]) -> list[str]:
+    listed = args.langs or []
+    if args.lang_dict:
+        listed = Path(args.lang_dict).read_text(encoding="utf-8").split()
+    extra = [name for names in (args.extra_lang_pairs or {}).values() for name in names.split(",")]
+    return [*listed, *sorted({code for pair in (*pairs, *extra) for code in pair.split("-")})]
+
+
+def _missing_symbols(dictionary: Path, base: Base) -> list[str]:
+    """The model's symbols past the end of the data's. As far as both go, they must agree."""
+    ours, theirs = Dictionary.load(str(dictionary)).symbols, base.task_state["source_symbols"]
+    for number, (here, there) in enumerate(zip(ours, theirs, strict=False)):
+        if here != there:
+            raise DataError(
+                f"{dictionary} is not the vocabulary of {base.path}: id {number} is {here!r} in "
+                f"the data and {there!r} in the model. Make the data with `fsdp-mt prepare "
+                "--model MODEL`."
+            )
+    return theirs[len(ours) :]

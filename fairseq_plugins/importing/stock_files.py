@@ -1,0 +1,91 @@
+"""Finds the files that go with a checkpoint of stock fairseq, which holds none of them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fairseq.data import Dictionary
+
+from fairseq_plugins.checkpoint_files import find_checkpoint
+from fsdp_mt.errors import CheckpointError, DataError
+
+# As they were published. M2M-100's data_dict.128k.txt is the start of its model_dict.128k.txt.
+_DICTIONARIES = ("model_dict*.txt", "dict*.txt", "data_dict*.txt")
+
+
+class Companions(NamedTuple):
+    """Those that the user has named."""
+
+    dictionaries: Sequence[Path] = ()  # one for both sides, or the source's and the target's
+    subword_model: Path | None = None
+    languages: str | None = None  # a list with commas, or a file of one
+
+
+def find_stock_checkpoint(source: Path) -> Path:
+    found = sorted(source.glob("*.pt")) if source.is_dir() else [source]
+    return found[0] if len(found) == 1 else find_checkpoint(source)
+
+
+def places(checkpoint: Path, task: dict[str, Any]) -> list[Path]:
+    """The checkpoint's folder, then that of its training data."""
+    data = task.get("data")
+    folders = [Path(data.split(os.pathsep)[0])] if data and isinstance(data, str) else []
+    return [checkpoint.parent, *filter(os.path.isdir, folders)]
+
+
+def find_named(name: str | None, folders: Sequence[Path]) -> Path | None:
+    """The file of a stored option, which may have been moved along with the checkpoint."""
+    candidates = [*(folder / Path(name).name for folder in folders), Path(name)] if name else []
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def find_dictionary(task: dict[str, Any], side: str, folders: Sequence[Path]) -> Path:
+    language = task.get(f"{side}_lang")
+    if not language and (pairs := task.get("lang_pairs")):
+        first = pairs.split(",")[0] if isinstance(pairs, str) else pairs[0]
+        language = first.split("-")[0 if side == "source" else -1]
+    named = task.get("fixed_dictionary") or task.get(f"{side}_dict")
+    if path := find_named(named, folders):
+        return path
+    for folder in folders:
+        for pattern in (_DICTIONARIES[0], f"dict.{language}.txt", *_DICTIONARIES[1:]):
+            if path := _only(sorted(folder.glob(pattern)), "--dict"):
+                return path
+    raise CheckpointError(f"There is no dictionary in {folders[0]}. Name it with --dict.")
+
+
+def find_subword_model(folders: Sequence[Path]) -> Path | None:
+    found = (_only(sorted(folder.glob("*.model")), "--spm") for folder in folders)
+    return next(filter(None, found), None)
+
+
+def read_dictionary(path: Path) -> Dictionary:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return Dictionary.load(file)
+    except (RuntimeError, ValueError) as error:
+        raise DataError(f"{path} is not a fairseq dictionary: {str(error)[:200]}") from error
+
+
+def read_languages(given: str | Path) -> list[str]:
+    """Those of a list in its order, or those of a list of pairs in the order of the alphabet."""
+    try:
+        text = Path(given).read_text(encoding="utf-8-sig") if os.path.isfile(given) else str(given)
+    except UnicodeError as error:
+        raise DataError(f"{given} is not a list of languages in UTF-8.") from error
+    items = text.replace(",", " ").split()
+    if any("-" in item for item in items):
+        items = sorted({code for item in items for code in item.split("-")})
+    if len(set(items)) < max(2, len(items)) or not all(map(str.isidentifier, items)):
+        raise DataError(
+            f"{given} is neither a list of different languages, like en,de, nor a file of one."
+        )
+    return items
+
+
+def _only(paths: Sequence[Path], option: str) -> Path | None:
+    if len({path.read_bytes() for path in paths}) > 1:
+        names = ", ".join(path.name for path in paths[:4])
+        raise CheckpointError(f"{paths[0].parent} has {names}. Choose one with {option}.")
+    return paths[0] if paths else None

@@ -1,0 +1,61 @@
+"""The sentencepiece model behind a tokenizer of transformers."""
+
+import base64
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sentencepiece import sentencepiece_model_pb2
+from transformers.utils import cached_file
+
+from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.errors import CheckpointError
+
+_FILE = "sentencepiece.bpe.model"
+
+
+def subwords_of(tokenizer: Any, source: str) -> Subwords:
+    if hasattr(tokenizer, "sp_model"):
+        return Subwords(tokenizer.sp_model.serialized_model_proto())
+    try:
+        path = cached_file(source, _FILE)
+    except OSError:
+        path = None
+    # Since version 5, transformers saves only tokenizer.json.
+    return Subwords.load(Path(path)) if path else _rebuild(tokenizer, source)
+
+
+def _rebuild(tokenizer: Any, source: str) -> Subwords:
+    saved = json.loads(tokenizer.backend_tokenizer.to_str())
+    model, proto = saved["model"], sentencepiece_model_pb2.ModelProto()
+    spec, kinds = proto.trainer_spec, proto.SentencePiece
+    if model["type"] == "Unigram":
+        spec.model_type, scores = spec.UNIGRAM, dict(model["vocab"])
+    elif model["type"] == "BPE":  # sentencepiece joins the pair whose piece has the best score
+        merges = {"".join(pair): -n for n, pair in reversed(list(enumerate(model["merges"])))}
+        pieces = sorted(model["vocab"], key=model["vocab"].get)
+        spec.model_type = spec.BPE
+        scores = {piece: merges.get(piece, -len(model["merges"])) for piece in pieces}
+    else:
+        raise CheckpointError(f"{source} has no {_FILE}, and its tokenizer is not such a model.")
+
+    spec.byte_fallback = bool(model.get("byte_fallback"))
+    spec.unk_id, spec.bos_id, spec.eos_id = 0, -1, -1
+    byte_pieces = {f"<0x{value:02X}>" for value in range(256) if spec.byte_fallback}
+    special = set(tokenizer.all_special_tokens)
+    proto.pieces.add(piece="<unk>", type=kinds.UNKNOWN)
+    for piece, score in scores.items():
+        if piece not in special:
+            kind = kinds.BYTE if piece in byte_pieces else kinds.NORMAL
+            proto.pieces.add(piece=piece, score=score, type=kind)
+    for table in _character_maps(saved["normalizer"] or {}):
+        proto.normalizer_spec.precompiled_charsmap = base64.b64decode(table)
+    return Subwords(proto.SerializeToString())
+
+
+def _character_maps(normalizer: dict[str, Any]) -> Iterator[str]:
+    if table := normalizer.get("precompiled_charsmap"):
+        yield table
+    for inner in normalizer.get("normalizers", ()):
+        yield from _character_maps(inner)

@@ -1,0 +1,366 @@
+"""`fsdp-mt import`, against transformers and stock fairseq."""
+
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from fairseq import tasks
+from fairseq.dataclass import utils
+from safetensors.torch import load_file, save_file
+
+from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.decoding import Job
+from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.translator import Translator
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.errors import OptionError
+from fsdp_mt_cli.main import main
+from tests import published
+from tests.commands import run
+from tests.published import FAMILIES, SENTENCES
+from tests.runs import PLUGIN, SMALL, parse_flags
+
+LONGEST = 12
+
+
+def fsdp_mt(command):
+    main(command.split())
+
+
+def refusal(command):
+    with pytest.raises(SystemExit) as caught:
+        fsdp_mt(command)
+    return str(caught.value)
+
+
+@torch.no_grad()
+def decode(translator, pair, text):
+    """The source's ids and the greedy output, as `translate` makes them."""
+    search = {"beam": 1, "max_len_b": LONGEST}
+    job = Job(translator.task(Pair(*pair)), [text], translator._model, search)
+    source = job._dataset.collater([job._dataset[0]])["net_input"]["src_tokens"]
+    (found,) = job.decode(next(job.batches()), translator._model, torch.device("cpu")).values()
+    return source, found
+
+
+@torch.no_grad()
+def logits(translator, source, target):
+    return translator._model(source, None, target)[0]
+
+
+@pytest.fixture(scope="module")
+def hf(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hf")
+    return functools.cache(lambda family: published.save_for_transformers(family, root / family))
+
+
+@pytest.mark.parametrize(
+    ("family", "has_sentencepiece"),
+    [*((family, True) for family in FAMILIES), ("nllb", False), ("mbart50", False)],
+)
+@torch.no_grad()
+def test_a_model_of_transformers_keeps_its_ids_logits_and_output(
+    family, has_sentencepiece, hf, tmp_path
+):
+    folder, pair = hf(family), FAMILIES[family]
+    if not has_sentencepiece:
+        folder = published.without_sentencepiece(folder, tmp_path / "saved")
+    fsdp_mt(f"import {folder} --out {tmp_path}/model")
+    ours = Translator(tmp_path / "model")
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, src_lang=pair[0])
+    tokenizer.tgt_lang = pair[1]
+    stored = read_checkpoint(tmp_path / "model" / "checkpoint_last.pt")
+    assert stored["fsdp_mt"]["format_version"] == (3 if family == "mbart25" else 2)
+    assert len(ours.languages) == {"m2m": 100, "nllb": 202, "mbart25": 25, "mbart50": 52}[family]
+
+    outputs = set()
+    for text in SENTENCES:
+        source, found = decode(ours, pair, text)
+        assert source.tolist() == tokenizer([text])["input_ids"]
+        labels = tokenizer(text_target="")["input_ids"]
+        start = labels[-1:] if family == "mbart25" else [tokenizer.eos_token_id, labels[0]]
+        expected = theirs.generate(
+            source,
+            decoder_input_ids=torch.tensor([start]),
+            decoder_start_token_id=start[0],
+            max_length=LONGEST + 1,
+            forced_eos_token_id=None,
+            suppress_tokens=[tokenizer.pad_token_id],
+        )
+        hidden = {*start, tokenizer.eos_token_id}
+        assert found == [token for token in expected[0].tolist() if token not in hidden]
+        wanted = theirs(input_ids=source, decoder_input_ids=expected).logits
+        torch.testing.assert_close(logits(ours, source, expected), wanted, atol=1e-4, rtol=0)
+        outputs.add(tuple(found))
+    assert len(outputs) > 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prepared_data_trains_on_the_ids_of_the_sources_tokenizer(family, hf, tmp_path):
+    pair, data, model = FAMILIES[family], tmp_path / "data", tmp_path / "model"
+    sides = (SENTENCES, SENTENCES[::-1])
+    for code, lines in zip(("en", "de"), sides, strict=True):
+        (tmp_path / f"text.{code}").write_text("\n".join(lines), encoding="utf-8")
+    fsdp_mt(f"import {hf(family)} --out {model}")
+    text = f"--train {tmp_path}/text --valid {tmp_path}/text"
+    fsdp_mt(f"prepare --pairs {'-'.join(pair)} {text} --model {model} --out {data}")
+
+    command = f"{data} {PLUGIN} --finetune-from-model {model} --optimizer adam --max-tokens 99"
+    cfg = utils.convert_namespace_to_omegaconf(parse_flags(command))
+    check_run(cfg)
+    task = tasks.setup_task(cfg.task)
+    task.load_dataset("valid")
+    dataset = task.dataset("valid")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hf(family), src_lang=pair[0])
+    tokenizer.tgt_lang = pair[1]
+    for index, (source, target) in enumerate(zip(*sides, strict=True)):
+        inputs = dataset.collater([dataset[index]])["net_input"]
+        expected = tokenizer([source], text_target=[target], return_tensors="pt")
+        assert torch.equal(inputs["src_tokens"], expected["input_ids"])
+        shifted = expected["labels"].roll(1)
+        # mBART-25 also learns to repeat its token after EOS, where translation has ended.
+        wanted = shifted[:, :-1] if family == "mbart25" else shifted
+        assert torch.equal(inputs["prev_output_tokens"], wanted)
+
+
+def test_a_name_on_the_hub_is_looked_up_by_transformers(hf, tmp_path):
+    repository, commit = tmp_path / "hub" / "models--someone--tiny", "0" * 40
+    shutil.copytree(hf("nllb"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    printed = run("fsdp-mt import someone/tiny --out model", cwd=tmp_path, env=env).stdout
+    assert "20 of 20 sentences" in printed
+    original = transformers.AutoModelForSeq2SeqLM.from_pretrained(hf("nllb"))
+    assert f"{original.num_parameters():,} parameters" in printed
+    spm = (tmp_path / "model" / "spm.model").read_bytes()
+    assert spm == (hf("nllb") / "sentencepiece.bpe.model").read_bytes()
+
+
+def edit_json(name, **changes):
+    def edit(folder):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+    return edit
+
+
+def edit_weights(change):
+    def edit(folder):
+        weights = load_file(folder / "model.safetensors")
+        change(weights)
+        save_file({name: each.clone() for name, each in weights.items()}, folder / "new")
+        (folder / "new").replace(folder / "model.safetensors")
+
+    return edit
+
+
+def another_subword_model(folder):
+    published.train_subwords(folder / "sentencepiece.bpe.model", "char")
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "message"),
+    [
+        ("nllb", edit_json("config.json", model_type="marian"), "type is marian"),
+        ("nllb", edit_json("tokenizer_config.json", legacy_behaviour=True), "legacy_behaviour"),
+        ("nllb", another_subword_model, "failed its check"),
+        ("m2m", lambda folder: (folder / "vocab.json").write_text("{"), "transformers can't load"),
+        ("m2m", edit_weights(lambda w: w.pop("model.decoder.layer_norm.bias")), "lacks 1 weights"),
+        ("mbart50", edit_weights(lambda w: w["final_logits_bias"].fill_(1)), "is not zero"),
+    ],
+)
+def test_a_folder_that_would_compute_something_else_is_refused(family, edit, message, hf, tmp_path):
+    edit(shutil.copytree(hf(family), tmp_path / "source"))
+    assert message in refusal(f"import {tmp_path}/source --out {tmp_path}/model")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
+MULTILINGUAL = (
+    f"--task translation_multi_simple_epoch --encoder-langtok src --decoder-langtok {PRE_NORM}"
+)
+# The flags of each run, and a direction to try.
+STOCK = {
+    "m2m": (
+        f"{MULTILINGUAL} --arch transformer_wmt_en_de_big --share-all-embeddings "
+        "--lang-pairs en-de,fr-en --fixed-dictionary {folder}/model_dict.128k.txt",
+        ("en", "de"),
+    ),
+    "nllb": (
+        f"{MULTILINGUAL} --arch transformer --share-all-embeddings --langs fra_Latn,eng_Latn "
+        "--lang-pairs eng_Latn-fra_Latn --fixed-dictionary {folder}/dictionary.txt",
+        ("eng_Latn", "fra_Latn"),
+    ),
+    "mbart50": (
+        f"{MULTILINGUAL} --arch mbart_large --lang-tok-style mbart --lang-pairs en_XX-de_DE "
+        "--lang-dict {folder}/ML50_langs.txt --max-source-positions 40 --max-target-positions 50",
+        ("en_XX", "de_DE"),
+    ),
+    "mbart25": (
+        f"--task translation_from_pretrained_bart --arch mbart_large {PRE_NORM} -s en_XX -t de_DE "
+        "--langs fr_XX,en_XX,de_DE",
+        ("en_XX", "de_DE"),
+    ),
+    "bilingual": ("--task translation --arch transformer_iwslt_de_en -s en -t de", ("en", "de")),
+}
+M2M_TAIL = [
+    "__de__",
+    "__en__",
+    "__fr__",
+    "madeupwordforbt",
+    *(f"madeupword000{n}" for n in range(7)),
+]
+
+
+def write_dictionary(path, symbols):
+    path.write_text("".join(f"{symbol} 1\n" for symbol in symbols), encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def fairseq_folder(stock, tmp_path_factory):
+    @functools.cache
+    def make(name):
+        folder, (flags, pair) = tmp_path_factory.mktemp(name), STOCK[name]
+        symbols = published.counted(published.train_subwords(folder / "spm.128k.model", "bpe"))
+        files = {
+            "m2m": {"data_dict.128k.txt": symbols, "model_dict.128k.txt": symbols + M2M_TAIL},
+            "nllb": {"dictionary.txt": symbols},
+            "bilingual": {"dict.en.txt": symbols, "dict.de.txt": symbols[::-1][:-3]},
+        }.get(name, {f"dict.{code}.txt": symbols for code in pair})
+        for file, lines in files.items():
+            write_dictionary(folder / file, lines)
+        (folder / "ML50_langs.txt").write_text("fr_XX\nen_XX\nde_DE\n")
+        command = f"{folder} {SMALL} {flags.format(folder=folder)}"
+        stock(published.save_with_fairseq, command, folder / "model.pt")
+        return folder
+
+    return make
+
+
+def moved(folder, tmp_path, edit=lambda state: None):
+    """A copy as it is after a download: the paths that it stores lead nowhere."""
+    copy = shutil.copytree(folder, tmp_path / "download")
+    state = torch.load(copy / "model.pt", weights_only=False)
+    for key, value in vars(state["args"]).items():
+        if isinstance(value, str):
+            setattr(state["args"], key, value.replace(str(folder), "/nowhere"))
+    edit(state)
+    torch.save(state, copy / "model.pt")
+    return copy
+
+
+def assert_as_in_stock_fairseq(model, folder, pair, stock):
+    ours, subwords = Translator(model), Subwords.load(folder / "spm.128k.model")
+    lines = [" ".join(pieces) for pieces in subwords.encode(SENTENCES)]
+    results = stock(published.decode_with_fairseq, folder / "model.pt", pair, lines)
+    dictionary = ours.task(Pair(*pair)).target_dictionary
+    hidden = {dictionary.eos(), *map(dictionary.indices.get, (f"__{pair[1]}__", f"[{pair[1]}]"))}
+    for text, (source, found, expected) in zip(SENTENCES, results, strict=True):
+        own_source, own_found = decode(ours, pair, text)
+        assert torch.equal(own_source, source)
+        assert own_found == [token for token in found.tolist() if token not in hidden]
+        actual = logits(ours, source, found[None])[..., : expected.size(-1)]
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    assert len({tuple(found.tolist()) for _, found, _ in results}) > 1
+    return dictionary.symbols
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_a_model_of_fairseq_keeps_its_ids_logits_and_output(name, fairseq_folder, stock, tmp_path):
+    folder = fairseq_folder(name)
+    fsdp_mt(f"import {moved(folder, tmp_path)}/model.pt --out {tmp_path}/model")
+    assert_as_in_stock_fairseq(tmp_path / "model", folder, STOCK[name][1], stock)
+
+
+def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path):
+    folder = fairseq_folder("m2m")
+    source = moved(folder, tmp_path)
+    fsdp_mt(f"import {source} --dict {source}/data_dict.128k.txt --out {tmp_path}/model")
+    symbols = assert_as_in_stock_fairseq(tmp_path / "model", folder, ("en", "de"), stock)
+    assert symbols[-11:] == [*M2M_TAIL[:3], *(f"madeupword000{n}" for n in range(8))]
+
+
+def test_an_old_file_of_an_unknown_size_is_read(fairseq_folder, stock, tmp_path):
+    def age(state):
+        weights, args = state["model"], vars(state["args"])
+        args["arch"] = "transformer_24_24"
+        del args["layernorm_embedding"], weights["decoder.output_projection.weight"]
+        for name in [name for name in weights if name.endswith("q_proj.weight")]:
+            stem = name.removesuffix("q_proj.weight")
+            for kind in ("weight", "bias"):
+                parts = [weights.pop(f"{stem}{part}_proj.{kind}") for part in "qkv"]
+                weights[f"{stem}in_proj_{kind}"] = torch.cat(parts)
+
+    folder = fairseq_folder("mbart25")
+    fsdp_mt(f"import {moved(folder, tmp_path, age)} --out {tmp_path}/model")
+    assert_as_in_stock_fairseq(tmp_path / "model", folder, STOCK["mbart25"][1], stock)
+
+
+def test_fairseq_generates_with_an_import(fairseq_folder, tmp_path):
+    fsdp_mt(f"import {fairseq_folder('mbart25')} --out {tmp_path}/model")
+    command = (
+        "fairseq-interactive model --path model/checkpoint_last.pt --task fsdp_translation "
+        f"{PLUGIN} -s en_XX -t de_DE --beam 1 --max-len-b {LONGEST} --bpe sentencepiece "
+        "--sentencepiece-model model/spm.model"
+    )
+    printed = run(command, cwd=tmp_path, stdin=SENTENCES[1] + "\n").stdout
+    translator, pair = Translator(tmp_path / "model"), STOCK["mbart25"][1]
+    dictionary = translator.task(Pair(*pair)).target_dictionary
+    pieces = dictionary.string(decode(translator, pair, SENTENCES[1])[1])
+    assert f"\t{pieces}\nD-0" in printed
+
+
+def test_the_stock_task_refuses_a_model_that_it_would_misfeed(fairseq_folder, tmp_path):
+    fsdp_mt(f"import {fairseq_folder('mbart25')} --out {tmp_path}")
+    command = f"{tmp_path} {PLUGIN} --path {tmp_path}/checkpoint_last.pt -s en_XX -t de_DE"
+    args = parse_flags(f"{command} --task translation_multi_simple_epoch", "get_generation_parser")
+    with pytest.raises(OptionError, match="Use fsdp_translation"):
+        tasks.setup_task(args)
+
+
+@pytest.mark.parametrize(
+    ("name", "remove", "flags", "message"),
+    [
+        ("nllb", "dictionary.txt", "", "Name it with --dict"),
+        ("nllb", "", "--langs a,b,c", "its task adds 3"),
+        ("nllb", "", "--dict {source}/ML50_langs.txt", "not a fairseq dictionary"),
+        ("nllb", "", "--spm {prepared}/spm.model", "not this model's subword model"),
+        ("nllb", "", "--langs nowhere.txt", "neither a list of different languages"),
+        ("mbart50", "ML50_langs.txt", "", "Give --langs"),
+        ("bilingual", "", "--dict {source}/dict.en.txt", "rows, but"),
+    ],
+)
+def test_files_that_dont_fit_are_refused(
+    name, remove, flags, message, fairseq_folder, prepared, tmp_path
+):
+    source = moved(fairseq_folder(name), tmp_path)
+    if remove:
+        (source / remove).unlink()
+    flags = flags.format(source=source, prepared=prepared)
+    assert message in refusal(f"import {source} {flags} --out {tmp_path}/model")
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda state: vars(state["args"]).update(arch="lstm"), "holds a lstm"),
+        (lambda state: vars(state["args"]).update(task="denoising"), "the task denoising"),
+        (lambda state: vars(state["args"]).update(cross_self_attention=True), "cross-self"),
+        (lambda state: state["model"].update(experts=torch.ones(1)), "experts is not in the model"),
+    ],
+)
+def test_other_models_are_refused(edit, message, fairseq_folder, tmp_path):
+    source = moved(fairseq_folder("bilingual"), tmp_path, edit)
+    assert message in refusal(f"import {source} --out {tmp_path}/model")
+
+
+def test_a_missing_source_and_a_full_folder_are_refused(hf, tmp_path):
+    assert "There is no" in refusal(f"import {tmp_path}/nothing --out {tmp_path}/model")
+    assert "exists already" in refusal(f"import {hf('m2m')} --out {hf('m2m')}")
+    assert "Drop --dict" in refusal(f"import {hf('m2m')} --langs en,de --out {tmp_path}/model")
