@@ -42,6 +42,16 @@ class FsdpOptions:
             "help": "end the job when a rank has waited this long for the others",
         },
     )
+    shard_group_size: Optional[int] = field(
+        default=None,
+        metadata={
+            "flag": "--shard-group-size",
+            "type": int,
+            "metavar": "N",
+            "help": "shard within each group of N consecutive ranks, such as those of one machine, "
+            "and replicate across the groups",
+        },
+    )
     trust_checkpoint: bool = field(
         default=False,
         metadata={

@@ -173,6 +173,12 @@ def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length:
         raise OptionError(
             f"fsdp.recompute_policy can't be {policy!r}. Use all, every:N or selective."
         )
+    group = fsdp_options(cfg).shard_group_size
+    if group is not None and (group < 1 or ranks % group or not is_sharded(cfg)):
+        raise OptionError(
+            f"fsdp.shard_group_size is {group}, but it needs FSDP and must divide the number of "
+            f"ranks, {ranks}. Change or drop it, or give --ranks."
+        )
     sizes = [size for size in (dataset.max_tokens, (dataset.batch_size or 0) * length) if size]
     if not sizes:
         raise OptionError("The batch size is not set. Add dataset.max_tokens.")
@@ -193,6 +199,7 @@ def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length:
         fused_loss=plain(cfg.criterion).get("_name") == _FUSED_LOSS,
         ema=cfg.ema.store_ema,
         widens=not multiplies_natively("cuda" if on_gpu else "cpu", dtype),
+        shard_group_size=group,
     )
 
 

@@ -4,6 +4,7 @@ The reference is the stock model, criterion and Adam in one plain process. Nothi
 this module imports the plugin, so that it can run there.
 """
 
+import hashlib
 import random
 import re
 from argparse import Namespace
@@ -52,6 +53,7 @@ class Mix:
     precision: str = "fp32"
     dropout: float = 0.0
     device: str = "cpu"
+    shard_group_size: int | None = None
 
     @classmethod
     def draw(cls, seed, **fixed):
@@ -191,6 +193,7 @@ def build_trainer(mix, *more_flags):
         "--offload-activations": recompute_inside and mix.offload_activations,
         f"--recompute-policy {mix.policy}": mix.policy,
         f"--freeze '{mix.freeze}'": mix.freeze,
+        f"--shard-group-size {mix.shard_group_size}": mix.shard_group_size,
     }
     cfg = parse(
         f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "
@@ -247,6 +250,14 @@ def gradients_at_each_step(trainer):
     return gradients
 
 
+def fingerprint(trainer):
+    """A hash of this rank's weights and moments."""
+    states = trainer.optimizer.optimizer.state.values()
+    moments = [state[key] for state in states for key in ("exp_avg", "exp_avg_sq")]
+    tensors = [*trainer.model.parameters(), *moments]
+    return hashlib.sha256(b"".join(t.detach().cpu().numpy().tobytes() for t in tensors)).hexdigest()
+
+
 def sharded(mix):
     """Each update's gradients, the final weights, and counts that show what was switched on."""
     from fsdp_mt import devices
@@ -280,6 +291,7 @@ def sharded(mix):
             assert trainer.train_step(local_batches(mix, update)) is not None
     seen["units"] = len(units)
     seen["local elements"] = sum(param.numel() for param in trainer.model.parameters())
+    seen["shard"] = fingerprint(trainer)
     state = trainer.model.state_dict()
     names = {entry.name for entry in trainer.layout.entries.values()}
     return gradients, {name: state[name] for name in names & state.keys()}, seen

@@ -15,17 +15,23 @@ BOUNDS = {"fp32": 1e-5, "fp16": 5e-3, "bf16": 4e-2}
 
 def check(mix, ranks, stock):
     backend = "nccl" if mix.device == "cuda" else "gloo"
-    gradients, weights, seen = ranks(mix.ranks, backend).run(mixes.sharded, mix)[0]
+    results = ranks(mix.ranks, backend).run(mixes.sharded, mix)
+    gradients, weights, seen = results[0]
     expected_gradients, expected_weights = stock(mixes.reference, mix)
 
     for actual, expected in zip(gradients, expected_gradients, strict=True):
         assert relative_error(actual, expected) < BOUNDS[mix.precision]
     assert relative_error(weights, expected_weights) < BOUNDS[mix.precision]
 
+    size = mix.shard_group_size or mix.ranks
+    shards = [counts["shard"] for _, _, counts in results]
+    assert len(set(shards)) == size
+    assert shards == shards[:size] * (mix.ranks // size), "the replicas have the same bits"
+
     # The savers were really on.
     elements = sum(tensor.numel() for tensor in weights.values())
     assert seen["units"] == 1 + 2 * mixes.LAYERS
-    assert seen["local elements"] == pytest.approx(elements / mix.ranks, rel=0.02)
+    assert seen["local elements"] == pytest.approx(elements / size, rel=0.02)
     assert seen["replays"] == mixes.expected_replays(mix)
     assert bool(seen["host gradients"]) == mix.offload_weights
     if seen["replays"]:
@@ -43,6 +49,20 @@ def test_any_mix_gives_the_gradients_of_one_plain_process(seed, ranks, stock):
 @pytest.mark.parametrize("seed", range(2000, 2004))
 def test_16_bit_mixes_stay_within_their_bounds(seed, precision, ranks, stock):
     check(Mix.draw(seed, precision=precision), ranks, stock)
+
+
+def hybrid(seed, **fixed):
+    """Two groups of two ranks, or now and then three groups of one."""
+    size, group = (3, 1) if seed % 4 == 3 else (4, 2)
+    return Mix.draw(seed, ranks=size, shard_group_size=group, **fixed)
+
+
+@pytest.mark.parametrize(
+    ("seed", "precision"),
+    [*((seed, "fp32") for seed in range(3000, 3012)), (3012, "bf16"), (3013, "fp16")],
+)
+def test_hybrid_sharding_with_any_mix(seed, precision, ranks, stock):
+    check(hybrid(seed, precision=precision), ranks, stock)
 
 
 FAULTS_OF_THE_STOCK_STACK = {
@@ -94,6 +114,14 @@ def test_with_dropout_every_policy_gives_the_same_bits(our_model, precision, ran
 @pytest.mark.parametrize("seed", range(10))
 def test_any_mix_on_gpus(seed, precision, ranks, stock):
     mix = Mix.draw(seed, device="cuda", precision=precision)
+    check(replace(mix, our_adam=mix.offload_weights), ranks, stock)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", BOUNDS)
+@pytest.mark.parametrize("seed", range(3000, 3008))
+def test_hybrid_sharding_on_gpus(seed, precision, ranks, stock):
+    mix = hybrid(seed, device="cuda", precision=precision)
     check(replace(mix, our_adam=mix.offload_weights), ranks, stock)
 
 

@@ -88,6 +88,16 @@ def test_the_settings_that_it_names_fit_and_keep_the_update(plan):
     assert totals[0] > totals[1] > totals[2]
 
 
+def test_hybrid_sharding_takes_the_memory_of_one_group(plan):
+    machine = f"{HUGE} --device-memory 80 --json --ranks"
+    hybrid, group, full = map(
+        plan, (f"{machine} 64 fsdp.shard_group_size=8", f"{machine} 8", f"{machine} 64")
+    )
+    for place in ("device", "host"):
+        assert hybrid[place] == group[place]
+    assert hybrid["host"]["adam"] == 8 * full["host"]["adam"]
+
+
 def test_gpu_figures_are_marked_and_a_hopeless_case_is_told(plan):
     text = plan(f"{HUGE} --ranks 64 --device-memory 4")
     assert "predictions that have not been checked against a GPU" in text
@@ -105,6 +115,7 @@ def test_a_full_checkpoint_counts_against_the_host(plan):
     [
         ("", "Add task.data=DIR or --vocab-size N"),
         ("model=transformer --vocab-size 9", "knows only fsdp_transformer"),
+        ("fsdp.shard_group_size=3 --ranks 4 --vocab-size 9", "must divide the number of ranks, 4"),
         ("common.cpu=true --device-memory 9", "CPU ranks have no device memory"),
     ],
 )

@@ -21,6 +21,8 @@ from tests.runs import OURS, PLUGIN, SAVERS, flags, parse, refusal, train
         ("--recompute-policy every:0", "Use all, every:N or selective"),
         ("--freeze (", "not a regular expression"),
         ("--fsdp-timeout 0", "must be above 0"),
+        ("--shard-group-size 0", "must be at least 1"),
+        ("--shard-group-size 1 --ddp-backend legacy_ddp", "groups FSDP's ranks, so it needs"),
         ("--lang-pairs en-de,en-it", "has no train data for en-it"),
         ("--valid-subset dev", "has no dev data for en-de, en-fr"),
         ("--lang-dict nowhere.txt", "--lang-dict nowhere.txt does not exist"),

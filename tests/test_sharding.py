@@ -248,8 +248,8 @@ def offloaded_storage():
     shard, seen = model._shards[0], []
     accumulate = shard.accumulate
 
-    def watch(grad, offload):
-        accumulate(grad, offload)
+    def watch(grad, *options):
+        accumulate(grad, *options)
         tensors = (shard.master, shard.master.grad, grad, shard._full)
         seen.append(len({tensor.untyped_storage().data_ptr() for tensor in tensors}))
         grad.fill_(float("nan"))  # on a GPU, the allocator would now hand this memory on

@@ -98,6 +98,7 @@ def assert_scores(row, results):
         (2, "--pipeline-model-parallel --pipeline-devices 0,1,2", None),
         (3, SAVERS, 0),
         (3, SAVERS, 50_000),  # one of the two decoder layers
+        (4, f"{SAVERS} --shard-group-size 2", 0),
     ],
 )
 def test_validation_equals_the_sacrebleu_command(

@@ -10,7 +10,7 @@ from fairseq.optim.adam import FairseqAdam
 from fsdp_mt.errors import OptionError
 from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
-from fsdp_mt.sharding import FullyShardedDataParallel, collectives
+from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.sharding.layout import Layout
 
 
@@ -47,8 +47,10 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
     def all_reduce_grads(self, module: Any) -> None:
         """Hand the reduced gradients to the slices of the parameters that any rank has used."""
         reduced = [shard for shard in self._shards if shard.master.grad is not None]
+        if any(shard.awaits_average for shard in reduced):  # the last batch had no backward pass
+            self._model._unit.tree.finish_backward()
         here = torch.tensor([used for shard in reduced for used in shard.used], dtype=torch.int32)
-        anywhere = iter(self._sum_over_ranks(here).tolist() if reduced else ())
+        anywhere = iter(self._model._sum_over_shards(here).tolist() if reduced else ())
         for shard in reduced:
             for param, grad in zip(shard.slices, shard.split_shard(shard.master.grad), strict=True):
                 param.grad = grad if next(anywhere) else None
@@ -56,8 +58,8 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
     def clip_grad_norm(self, max_norm: float, aggregate_norm_fn: Any = None) -> torch.Tensor:
         """Clip by the norm over all ranks, and return it. In fp16, raise if it overflowed."""
         grads = (shard.master.grad for shard in self._shards)
-        squares = self._sum_over_ranks(squared_norm(grad for grad in grads if grad is not None))
-        norm = float(squares) ** 0.5 * self._multiply_factor
+        squares = squared_norm(grad for grad in grads if grad is not None)
+        norm = float(self._model._sum_over_shards(squares)) ** 0.5 * self._multiply_factor
         if self.scaler is not None:
             self.scaler.check_overflow(norm)
         if max_norm > 0:
@@ -68,7 +70,3 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
         super().zero_grad()
         for shard in self._shards:
             shard.master.grad = None
-
-    def _sum_over_ranks(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.to(self._model.compute_device)
-        return collectives.all_reduce(tensor, self._model.process_group)

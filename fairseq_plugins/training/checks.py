@@ -123,6 +123,11 @@ def _fsdp_options(cfg: Any) -> Iterator[str]:
         )
     if options.timeout <= 0:
         yield f"--fsdp-timeout must be above 0 seconds, not {options.timeout}."
+    if options.shard_group_size is not None:
+        if options.shard_group_size < 1:
+            yield f"--shard-group-size must be at least 1, not {options.shard_group_size}."
+        if not is_sharded(cfg):
+            yield "--shard-group-size groups FSDP's ranks, so it needs --ddp-backend fully_sharded."
     try:
         re.compile(options.freeze or "")
     except re.error as error:

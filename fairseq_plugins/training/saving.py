@@ -17,6 +17,7 @@ import torch.distributed as dist
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.training import loop_state
 from fairseq_plugins.training.position import position_of
+from fairseq_plugins.training.savers import fsdp_options
 from fsdp_mt.sharding import collectives
 from fsdp_mt.state import shards
 from fsdp_mt.state.randomness import random_state
@@ -99,7 +100,7 @@ def _save(
     start, group, folder = time.monotonic(), trainer.group, SaveDir(cfg)
     is_first, epoch, updates = group.rank() == 0, iterator.epoch, trainer.get_num_updates()
     plan = (choose_names(folder), f"{updates}-{secrets.token_hex(4)}") if is_first else None
-    paths, save = collectives.all_gather_objects(plan, group)[0]
+    paths, save = collectives.broadcast_object(plan, group)
     if not paths:
         return
 
@@ -109,7 +110,8 @@ def _save(
         "train_iterator": position or position_of(iterator, trainer),
         "random_states": collectives.all_gather_objects(random_state(trainer.device), group),
     }
-    index, shard = shards.split(state, save, group.rank(), group.size())
+    writers = fsdp_options(trainer.cfg).shard_group_size or group.size()
+    index, shard = shards.split(state, save, group.rank(), writers)
     is_gathered = trainer.is_fsdp and shard is None
     is_in_use = _background is not None and not is_gathered
     own_index, shard = _on_host((index if is_first else None, shard), is_in_use)

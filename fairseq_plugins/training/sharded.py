@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.optim.lr_scheduler import build_lr_scheduler
 
 from fairseq_plugins.optim.sharded import ShardedOptimizer
+from fairseq_plugins.training.savers import fsdp_options
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding import FullyShardedDataParallel
@@ -41,9 +41,16 @@ def fsdp_enable_wrap(options: Any) -> Iterator[None]:
     """Make `fsdp_wrap` shard modules. fairseq passes only the `distributed_training` node."""
     cfg = options._get_root()
     dtype = torch.float16 if cfg.common.fp16 else torch.bfloat16 if cfg.common.bf16 else None
+    size, ranks = fsdp_options(cfg).shard_group_size, options.distributed_world_size
+    if size and ranks % size:  # only now is the number that a launcher has started known
+        raise OptionError(
+            f"--shard-group-size {size} doesn't divide the number of ranks, {ranks}. Set it to the "
+            "number of ranks on one machine, or drop it."
+        )
     with enable_wrap(
         wrapper_cls=ShardedModel,
         process_group=distributed_utils.get_data_parallel_group(),
+        shard_group_size=size,
         compute_device=torch.device(
             f"cuda:{torch.cuda.current_device()}" if uses_cuda(cfg) else "cpu"
         ),
@@ -81,9 +88,6 @@ class ShardedTrainer(Trainer):
         self._optimizer = ShardedOptimizer(self.cfg, self.get_model())
         self._lr_scheduler = build_lr_scheduler(self.cfg.lr_scheduler, self._optimizer)
         self._lr_scheduler.step_update(0)
-
-    def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
 
     def _check_grad_norms(self, grad_norm: torch.Tensor) -> None:
         """The norm comes out of an all-reduce, so the ranks can't disagree."""

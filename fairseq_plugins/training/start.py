@@ -41,7 +41,7 @@ def start_or_resume(cfg: Any, trainer: "Trainer", **options: Any) -> tuple[Any, 
     loop_state.set_loop_state({})
     folder, group = SaveDir(cfg), trainer.group
     found = (named_source(cfg), folder.checkpoints()) if group.rank() == 0 else None
-    source, own = collectives.all_gather_objects(found, group)[0]
+    source, own = collectives.broadcast_object(found, group)
     if not (source or own):
         logger.info("No existing checkpoint found %s", folder.last)
         return None, _first_epoch(trainer, options)
@@ -93,7 +93,7 @@ def _newest(
     while remaining:
         if (problems or not is_last_newest) and not is_sorted:
             ages = list(map(_age, remaining)) if group.rank() == 0 else None
-            ages = collectives.all_gather_objects(ages, group)[0]
+            ages = collectives.broadcast_object(ages, group)
             remaining = [path for _, path in sorted(zip(ages or (), remaining, strict=True))]
             is_sorted = True
         path = remaining.pop()

@@ -23,11 +23,11 @@ class Memory(NamedTuple):
 
 
 def predict(model: Model, run: Settings) -> Memory:
-    shard = 4 * model.parameters / (run.ranks if run.sharded else 1)
+    shard = 4 * model.parameters / run.shards
     narrow = 0 if run.sharded or run.itemsize == 4 else run.itemsize * model.parameters
     lasting = shard
     if run.offload and run.on_gpu:  # torch rounds pinned memory up to a power of two
-        lasting = sum(1 << (4 * -(-unit // run.ranks) - 1).bit_length() for unit in model.units)
+        lasting = sum(1 << (4 * -(-unit // run.shards) - 1).bit_length() for unit in model.units)
     state = {
         "parameters": lasting + narrow + shard * run.ema,
         "gradients": lasting + narrow,

@@ -77,6 +77,12 @@ class Settings:
     fused_loss: bool = True
     ema: bool = False
     widens: bool = False  # whether 16-bit products go through fp32 kernels
+    shard_group_size: int | None = None
+
+    @property
+    def shards(self) -> int:
+        """The ranks that together hold the model once."""
+        return (self.shard_group_size or self.ranks) if self.sharded else 1
 
     def recomputed(self, layers: int) -> int:
         """How many of a stack's layers are."""

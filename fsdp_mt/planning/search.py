@@ -48,6 +48,6 @@ def _candidates(run: Settings) -> Iterator[Settings]:
 def _time(run: Settings) -> float:
     compute = run.tokens * (3 + _REPLAY[run.policy] + 0.1 * run.offload_activations)
     transfers = 2 + run.reshard  # one reduce-scatter, and one or two gathers
-    share = (run.ranks - 1 + 0.05) / run.ranks + 4 * run.offload / run.ranks
+    share = (run.shards - 1 + 0.05) / run.shards + 4 * run.offload / run.shards
     batch = compute + transfers * share * _GATHER[run.on_gpu] + _BATCH[run.on_gpu]
-    return run.accumulation * batch + run.offload * _HOST_STEP / run.ranks
+    return run.accumulation * batch + run.offload * _HOST_STEP / run.shards

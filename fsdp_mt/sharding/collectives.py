@@ -77,6 +77,21 @@ def all_reduce(tensor: torch.Tensor, group: Any, op: Any = dist.ReduceOp.SUM) ->
     return tensor
 
 
+def broadcast(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    """Overwrite `tensor` with that of the group's first rank."""
+    if group.size() > 1:
+        dist.broadcast(tensor, group=group, group_src=0)
+    return tensor
+
+
+def broadcast_object(value: Any, group: Any) -> Any:
+    """The `value` of the group's first rank."""
+    values = [value]
+    if group.size() > 1:
+        dist.broadcast_object_list(values, group=group, group_src=0)
+    return values[0]
+
+
 def all_gather_objects(value: Any, group: Any) -> list[Any]:
     """Every rank's `value`, in rank order."""
     values = [value] * group.size()

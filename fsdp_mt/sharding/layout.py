@@ -98,7 +98,7 @@ class Layout:
         whole = {name: tensor for name, tensor in local.items() if self.entries[name].range is None}
         for shard in self.shards:
             names = [entry.name for entry in self.entries_of(shard.master)]
-            if not any(name in local for name in names):
+            if shard.replicas.rank() > 0 or not any(name in local for name in names):
                 continue
             joined = torch.zeros_like(shard.master, requires_grad=False)
             for name, part in zip(names, shard.split_shard(joined), strict=True):

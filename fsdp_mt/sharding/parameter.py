@@ -12,6 +12,7 @@ from torch import nn
 from fsdp_mt import devices
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import collectives
+from fsdp_mt.sharding.groups import Groups
 
 
 @dataclass(frozen=True)
@@ -50,29 +51,30 @@ class ShardedParameter:
         self,
         master: nn.Parameter,
         pieces: list[Piece],
-        group: Any,
+        groups: Groups,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self.master = master
         self.pieces = pieces
-        self.group = group
+        self.group, self.replicas = groups
         self.device = device
         self._sizes = [piece.shape.numel() for piece in pieces]
-        self._padding = master.numel() * group.size() - sum(self._sizes)
+        self._padding = master.numel() * self.group.size() - sum(self._sizes)
         self._host_grad: torch.Tensor | None = None
         # Which pieces have had a gradient on this rank since `master.grad` was last cleared.
         self.used = [False] * len(pieces)
+        self.awaits_average = False  # whether the replicas' `master.grad` may differ
 
         # For each piece, the range of its elements that this rank holds. It may be empty.
-        start = group.rank() * master.numel()
+        start = self.group.rank() * master.numel()
         offsets = itertools.accumulate([0, *self._sizes])
         self.ranges = [
             slice(*(min(max(edge - offset, 0), size) for edge in (start, start + master.numel())))
             for offset, size in zip(offsets, self._sizes, strict=False)
         ]
 
-        self._full = torch.empty(master.numel() * group.size(), device=device, dtype=dtype)
+        self._full = torch.empty(master.numel() * self.group.size(), device=device, dtype=dtype)
         # Through .data, so that gathering again doesn't count as a change of what autograd saved.
         self._views = self.split(self._full.data)
         self._placeholders = [_NotGathered(view) for view in self._views]
@@ -143,17 +145,21 @@ class ShardedParameter:
             ]
         )
 
-    def accumulate(self, grad: torch.Tensor, offload: bool) -> None:
-        """Add a reduced gradient shard, which is on the compute device, to `master.grad`."""
+    def accumulate(self, grad: torch.Tensor, offload: bool, average: bool) -> None:
+        """Add a reduced gradient shard, which is on the compute device, to `master.grad`.
+
+        Args:
+            average: whether to average the sum over the replicas. That leaves alone what they
+                have averaged before, so it can wait for the last of many backward passes.
+        """
         grad = grad.view_as(self.master)
-        so_far = self.master.grad
-        if not offload:
-            self.master.grad = grad if so_far is None else so_far.add_(grad)
-            return
-        # Adding on the device keeps all of this in stream order, so the host never waits.
-        if so_far is not None:
-            grad.add_(devices.upload(so_far, self.device))
-        self.master.grad = self.host_grad().copy_(grad, non_blocking=True)
+        if (so_far := self.master.grad) is not None:
+            # Adding on the device keeps all of this in stream order, so the host never waits.
+            grad = grad.add_(devices.upload(so_far, self.device)) if offload else so_far.add_(grad)
+        if average:
+            collectives.all_reduce(grad, self.replicas).div_(self.replicas.size())
+        self.awaits_average = self.replicas.size() > 1 and not average
+        self.master.grad = self.host_grad().copy_(grad, non_blocking=True) if offload else grad
 
     def host_grad(self) -> torch.Tensor:
         """The lasting buffer for an offloaded gradient."""

@@ -44,6 +44,7 @@ class Tree:
         self.depth = 0  # forward passes in progress
         self.last_called: Unit | None = None  # of those that backward will come to
         self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
+        self.defers_average = False  # over the replicas; set in `no_sync`
         self._backward_is_open = False
 
     def reserve_gradients(self) -> None:
@@ -54,10 +55,16 @@ class Tree:
                     shard.host_grad()
 
     def open_backward(self) -> None:
-        """Have `_close_backward` run when autograd is done. Any unit may be the first to ask."""
+        """Have `finish_backward` run when autograd is done. Any unit may be the first to ask."""
         if not self._backward_is_open:
             self._backward_is_open = True
-            Variable._execution_engine.queue_callback(self._close_backward)
+            Variable._execution_engine.queue_callback(self.finish_backward)
+
+    def finish_backward(self) -> None:
+        """Afterwards the gradients are ready for the optimizer, unless `defers_average`."""
+        for unit in () if self.defers_average else self.units:
+            unit.average_leftovers()
+        self._close_backward()
 
     def settle(self) -> None:
         """Clean up after a backward pass that raised, since autograd then drops its callbacks."""
@@ -204,7 +211,21 @@ class Unit:
                     divisor *= wrapper.gradient_predivide_factor
                 group = wrapper.process_group_reduce_scatter
                 grad = collectives.reduce_scatter(full, group, shard.master.dtype)
-                shard.accumulate(grad.div_(divisor), offload=wrapper.move_grads_to_cpu)
+                self._accumulate(shard, grad.div_(divisor))
+
+    def average_leftovers(self) -> None:
+        """Average over the replicas the gradients that only passes under `no_sync` have reached."""
+        for shard in self._shards:
+            if shard.awaits_average and shard.master.grad is not None:
+                self.tree.reduce_stream.wait_for_compute()
+                with self.tree.reduce_stream.active():
+                    self._accumulate(shard, torch.zeros_like(shard.master, device=shard.device))
+
+    def _accumulate(self, shard: ShardedParameter, grad: torch.Tensor) -> None:
+        average = shard.replicas.size() > 1 and not self.tree.defers_average
+        if average:
+            self._trace("all-reduce of %d elements", grad.numel())
+        shard.accumulate(grad, self.wrapper.move_grads_to_cpu, average)
 
     def _end_call(self, call: object) -> None:
         if self._calls_in_backward.get(call, _backward_pass()) != _backward_pass():
@@ -268,7 +289,8 @@ class Unit:
         self._is_bound = True
 
     def _trace(self, message: str, *values: Any) -> None:
-        trace.debug("rank %d | %s | " + message, self.wrapper.rank, self.name, *values)
+        rank = self.wrapper._all_ranks.rank()
+        trace.debug("rank %d | %s | " + message, rank, self.name, *values)
 
 
 def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -17,6 +17,7 @@ from fsdp_mt import devices
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.optim.norm import squared_norm
 from fsdp_mt.sharding import collectives, ownership
+from fsdp_mt.sharding.groups import split_group
 from fsdp_mt.sharding.layout import Layout, clean_name
 from fsdp_mt.sharding.optimizer_state import name_state, shard_state
 from fsdp_mt.sharding.parameter import ShardedParameter
@@ -32,8 +33,9 @@ class FullyShardedDataParallel(FairscaleFsdp):
     - It runs on gloo, and without any process group.
     - `compute_dtype` may be bf16. Master weights and their gradients stay fp32.
     - Units may be skipped, frozen in part, called repeatedly, and recomputed from either side.
-    - Gradients are reduced unit by unit in every backward pass, so `bucket_cap_mb` and `no_sync`
-      change nothing.
+    - With `shard_group_size`, each group of so many consecutive ranks holds the model once.
+    - Gradients are reduced unit by unit in every backward pass, so `bucket_cap_mb` changes nothing,
+      and `no_sync` saves only the traffic between those groups.
     - Full optimizer states are keyed by parameter name.
     - With `prefetch`, the default on CUDA, backward gathers the unit while the one before it runs.
     """
@@ -48,12 +50,19 @@ class FullyShardedDataParallel(FairscaleFsdp):
         process_group_reduce_scatter: Any = "default",
         *args: Any,
         prefetch: bool | None = None,
+        shard_group_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         if process_group is None:
             process_group = dist.group.WORLD or collectives.SingleProcess()
         device = kwargs.get("compute_device") or _default_device(module, process_group)
         kwargs["compute_device"] = torch.device(device)
+        self._all_ranks, self._groups = process_group, split_group(process_group, shard_group_size)
+        process_group = self._groups.shards
+        if isinstance(process_group_reduce_scatter, dist.ProcessGroup):
+            process_group_reduce_scatter = split_group(
+                process_group_reduce_scatter, shard_group_size
+            ).shards
 
         # fairscale can't flatten frozen with trained parameters, so `freeze` parts them afterwards.
         places = ownership.claim_parameters(module)
@@ -67,6 +76,10 @@ class FullyShardedDataParallel(FairscaleFsdp):
                 "move_grads_to_cpu must equal move_params_to_cpu: gradients stay with weights."
             )
         self.prefetch = self.compute_device.type == "cuda" if prefetch is None else prefetch
+        for master in self.params if self._groups.replicas.size() > 1 else ():
+            # Replicas that started from different seeds would never meet.
+            own = master.data.to(self.compute_device).contiguous()
+            master.data.copy_(collectives.broadcast(own, self._groups.replicas))
         self._place_shards(places)
         if frozen:
             self._freeze(frozen)
@@ -81,7 +94,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
             master.data = master.data.contiguous()
             pieces = ownership.pieces_of(master, places)
             shard = ShardedParameter(
-                master, pieces, self.process_group, self.compute_device, self.compute_dtype
+                master, pieces, self._groups, self.compute_device, self.compute_dtype
             )
             self._shards.append(shard)
         self._unbind()
@@ -101,6 +114,9 @@ class FullyShardedDataParallel(FairscaleFsdp):
     def _lazy_init(self) -> None:
         if self._is_root is not None:
             return
+        units = [each for each in self.modules() if isinstance(each, FullyShardedDataParallel)]
+        if len({unit._groups.replicas.size() for unit in units}) > 1:
+            raise ShardingError("The units' shard_group_size differs. Give all of them the same.")
         self._set_is_root()
         tree = Tree(self.compute_device)
         for path, module in self.named_modules():
@@ -118,6 +134,17 @@ class FullyShardedDataParallel(FairscaleFsdp):
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
         return output
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Leave the replicas' gradients apart until a backward pass outside this context."""
+        self._lazy_init()
+        tree = self._unit.tree
+        before, tree.defers_average = tree.defers_average, True
+        try:
+            yield
+        finally:
+            tree.defers_average = before
 
     @contextlib.contextmanager
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
@@ -167,23 +194,28 @@ class FullyShardedDataParallel(FairscaleFsdp):
         total = torch.zeros((), dtype=torch.float64, device=self.compute_device)
         if norm_type == math.inf:
             total += max((float(grad.abs().max()) for grad in grads), default=0.0)
-            norm = collectives.all_reduce(total, self.process_group, dist.ReduceOp.MAX)
+            norm = collectives.all_reduce(total, self._all_ranks, dist.ReduceOp.MAX)
         else:
             if norm_type == 2:
                 total += squared_norm(grads)
             else:
                 total += sum(float(grad.double().abs().pow(norm_type).sum()) for grad in grads)
-            norm = collectives.all_reduce(total, self.process_group) ** (1 / norm_type)
+            norm = self._sum_over_shards(total) ** (1 / norm_type)
         factor = max_norm / (float(norm) + 1e-6)
         if factor < 1:
             for grad in grads:
                 grad.mul_(factor)
         return norm.float()
 
+    def _sum_over_shards(self, value: torch.Tensor) -> torch.Tensor:
+        """All ranks take part, as a sum within each group could differ in its last bit."""
+        total = collectives.all_reduce(value.to(self.compute_device), self._all_ranks)
+        return total / self._groups.replicas.size()
+
     def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
         """The optimizer's whole state, by parameter name, on rank 0. Every rank must call it."""
         state = name_state(Layout(self), optim)
-        return state if self.rank == 0 else None
+        return state if self._all_ranks.rank() == 0 else None
 
     def get_shard_from_optim_state_dict(self, full_optim_state_dict: Any) -> dict[str, Any]:
         """This rank's part of a whole optimizer state, for an optimizer of `parameters()`."""

@@ -21,7 +21,10 @@ def folder_of(index: Path) -> Path:
 def split(
     state: dict[str, Any], save: str, rank: int, ranks: int
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The index and this rank's shard. A state without slices stays as it is, with no shard."""
+    """The index and this rank's shard. A state without slices stays as it is, with no shard.
+
+    The first `ranks` ranks hold the state once. Any others are their replicas, and get no shard.
+    """
     slices: dict[Key, torch.Tensor] = {}
     placeholders: dict[Slice, torch.Tensor] = {}
 
@@ -39,7 +42,8 @@ def split(
     if not placeholders:
         return index, None
     names = [f"{save}-rank{number}.pt" for number in range(ranks)]
-    return index | {"shards": names}, {"name": names[rank], "slices": slices}
+    shard = {"name": names[rank], "slices": slices} if rank < ranks else None
+    return index | {"shards": names}, shard
 
 
 def paths_of(index: dict[str, Any], path: Path) -> list[Path]:

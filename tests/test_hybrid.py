@@ -1,0 +1,164 @@
+"""Hybrid sharding, beyond the gradients of the mixes: traffic, replicas, checkpoints, refusals."""
+
+import datetime
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
+from fsdp_mt.sharding import collectives
+from tests import mixes
+from tests.compare import assert_same_bits, assert_same_updates, load, relative_error
+from tests.mixes import Mix
+from tests.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
+from tests.test_resume import resave
+from tests.test_sharding import Net, inputs, repeated, sharded_net, straight, whole_gradients
+
+HYBRID = "--shard-group-size 2"
+
+
+def two_passes(net, rank, deferred):
+    """Only the first reaches the last block, and the second reaches the first block twice."""
+    with deferred():
+        net(inputs(rank, 0), straight).square().sum().backward()
+    net(inputs(rank, 1), repeated).square().sum().backward()
+
+
+def clipped_gradients(defers, **options):
+    model = sharded_net(shard_group_size=2, **options)
+    two_passes(model, dist.get_rank(), model.no_sync if defers else torch.enable_grad)
+    norm = model.clip_grad_norm_(0.1)
+    return whole_gradients(model), norm, [param.grad for param in model.parameters()]
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("defers", [False, True])
+def test_any_module_gets_the_plain_gradients_with_or_without_no_sync(defers, offload, ranks):
+    net = Net()
+    for rank in range(4):
+        two_passes(net, rank, torch.enable_grad)
+    norm = nn.utils.clip_grad_norm_(net.parameters(), 0.1) / 4
+    expected = {name: param.grad for name, param in net.named_parameters()}
+
+    results = ranks(4).run(clipped_gradients, defers, cpu_offload=offload)
+    assert relative_error(results[0][0], expected) < 1e-6
+    assert [bool(whole) for whole, _, _ in results] == [True, False, False, False]
+    torch.testing.assert_close(results[0][1], norm)
+    own = [result[1:] for result in results]
+    torch.testing.assert_close(own[2:], own[:2], rtol=0, atol=0)
+
+
+def build_from_own_seed():
+    torch.manual_seed(dist.get_rank())
+    parent = dist.new_group(timeout=datetime.timedelta(seconds=77))
+    options = {"process_group": parent, "shard_group_size": 2, "compute_device": "cpu"}
+    model = Fsdp(nn.Sequential(nn.Linear(3, 3), Fsdp(nn.Linear(3, 3), **options)), **options)
+    assert model._groups == model[1]._groups
+    members = [dist.get_process_group_ranks(group) for group in model._groups]
+    timeouts = {g._get_backend(torch.device("cpu")).options._timeout.seconds for g in model._groups}
+    return members, timeouts, dict(model.state_dict())
+
+
+def test_the_groups_have_their_parents_timeout_and_start_from_the_same_weights(ranks):
+    members, timeouts, weights = zip(*ranks(4).run(build_from_own_seed), strict=True)
+    assert members == ([[0, 1], [0, 2]], [[0, 1], [1, 3]], [[2, 3], [0, 2]], [[2, 3], [1, 3]])
+    assert timeouts == ({77},) * 4
+    torch.testing.assert_close(weights[1:], weights[:1] * 3, rtol=0, atol=0)
+
+
+def wrap_with(inner, outer):
+    layer = Fsdp(nn.Linear(2, 2), shard_group_size=inner, compute_device="cpu")
+    Fsdp(nn.Sequential(layer), shard_group_size=outer, compute_device="cpu")(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((3, 3), "must divide"),
+        ((0, 0), "must divide"),
+        ((8, 8), "must divide"),
+        ((2, 4), "differs"),
+    ],
+)
+def test_the_wrapper_refuses_bad_sizes(sizes, message, ranks):
+    assert all(message in each for each in ranks(4).run(refusal, wrap_with, *sizes))
+
+
+def traffic(mix):
+    """The elements that an update sends between the groups, and those that this rank holds."""
+    trainer = mixes.build_trainer(mix)
+    with mock.patch.object(collectives, "all_reduce", wraps=collectives.all_reduce) as all_reduce:
+        trainer.train_step(mixes.local_batches(mix, 0))
+    calls = [call.args for call in all_reduce.call_args_list]
+    sent = [tensor.numel() for tensor, group in calls if group is trainer.model._groups.replicas]
+    return sorted(sent), sorted(param.numel() for param in trainer.model.parameters())
+
+
+def test_each_shard_crosses_between_the_groups_once_in_an_update(ranks):
+    mix = Mix(ranks=4, shard_group_size=2, accumulation=3, offload_weights=True)
+    for sent, held in ranks(4).run(traffic, mix):
+        assert sent == held
+
+
+def step_twice(mix, oddity):
+    """Whether each of two updates was made, and what this rank then holds."""
+    trainer = mixes.build_trainer(mix)
+    backward, calls = trainer.optimizer.backward, []
+
+    def odd_backward(loss):
+        calls.append(loss)
+        if oddity == "overflow":
+            backward(loss * 1e30 if len(calls) == 1 and dist.get_rank() == 3 else loss)
+        elif len(calls) % 2:
+            backward(loss)
+
+    trainer.optimizer.backward = odd_backward
+    made = [trainer.train_step(mixes.local_batches(mix, n)) is not None for n in range(2)]
+    return made, mixes.fingerprint(trainer)
+
+
+@pytest.mark.parametrize("oddity", ["overflow", "no last backward"])
+def test_the_replicas_stay_alike_after_an_odd_update(oddity, ranks):
+    mix = Mix(ranks=4, shard_group_size=2, accumulation=2, precision="fp16")
+    made, held = zip(*ranks(4).run(step_twice, mix, oddity), strict=True)
+    assert made == ([oddity != "overflow", True],) * 4
+    assert held[:2] == held[2:]
+
+
+def command(data, folder, *more):
+    return flags(data, folder, PLUGIN, OURS, SAVERS, "--store-ema --ema-decay 0.8", *more)
+
+
+@pytest.mark.parametrize("kind", ["", f"{SHARDED} --write-checkpoints-asynchronously"])
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(kind, data, ranks, tmp_path):
+    def run(name, until):
+        options = f"{HYBRID} {kind} --dropout 0.2 --update-freq 2 --max-update {until}"
+        return ranks(4).run(train, command(data, tmp_path / name, options))[0]
+
+    assert run("a", 2) + run("a", 5) == run("b", 5)
+    assert_same_bits(tmp_path / "a", tmp_path / "b")
+    assert len(list(tmp_path.glob("a/checkpoint_last.shards/*"))) == (2 if kind else 0)
+
+
+def test_other_layouts_resume_it_and_it_resumes_them(data, ranks, tmp_path):
+    def run(size, name, *more):
+        return ranks(size).run(train, command(data, tmp_path / name, *more))[0]
+
+    first = run(4, "a", HYBRID, SHARDED, "--max-update 2")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for size, layout in [(3, SHARDED), (4, HYBRID), (2, f"--shard-group-size 1 {SHARDED}")]:
+        ranks(size).run(resave, command(data, tmp_path / "b", layout))
+        assert load(tmp_path / "b")["cfg"]["distributed_training"]["distributed_world_size"] == size
+        assert_same_bits(tmp_path / "b", tmp_path / "a")
+
+    legs = first + run(4, "a", "--max-update 4") + run(4, "a", HYBRID)
+    assert_same_updates(legs, run(1, "c", "--update-freq 4"))
+
+
+def test_a_size_that_does_not_divide_the_ranks_is_refused(data, ranks, tmp_path):
+    said = ranks(3).run(refusal, train, command(data, tmp_path, HYBRID))
+    assert all("--shard-group-size 2 doesn't divide the number of ranks, 3" in s for s in said)
