@@ -66,9 +66,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
             port = server.getsockname()[1]
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 (closed on exit)
         self._lines, self._processes = [], []
-        # fsdp-mt's launcher does this for CPU ranks. Here the peers get it too.
-        tune_malloc_of_children()
-        limit_kernel_caches()
+        tune_malloc_of_children()  # as fsdp-mt's launcher does for CPU ranks
         context = multiprocessing.get_context("spawn")
         for rank in range(ranks):
             env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
@@ -127,6 +125,7 @@ def _serve(env: dict[str, Any], log: str, line: Connection, main: Any, args: Any
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
     torch.set_num_threads(1)
+    limit_kernel_caches()  # as fsdp-mt does for itself
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # as fsdp-mt does for gloo
     main(Turns(line), *args)
 
