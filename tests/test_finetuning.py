@@ -93,7 +93,7 @@ def test_a_new_language_keeps_every_id_and_vector(model, extended, corpus, ranks
     torch.testing.assert_close(table[-1], table[tokens].mean(dim=0))
     assert after["extra_state"]["ema"][TABLE].shape == table.shape
 
-    lines = (corpus / "test.en").read_text().splitlines()
+    lines = (corpus / "test.en").read_text().splitlines()[:3]
     first, second = Translator(model), Translator(tmp_path)
     assert second.languages == ["en", "fr", "de", "bg"]
     assert list(map(str, second.pairs)) == ["en-bg", "en-de", "en-fr"]

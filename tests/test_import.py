@@ -11,7 +11,7 @@ from fairseq import tasks
 from fairseq.dataclass import utils
 from safetensors.torch import load_file, save_file
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoint_files import find_checkpoint, read_checkpoint
 from fairseq_plugins.decoding import Job
 from fairseq_plugins.training.checks import check_run
 from fairseq_plugins.translator import Translator
@@ -22,7 +22,7 @@ from fsdp_mt_cli.main import main
 from tests import published
 from tests.commands import run
 from tests.published import FAMILIES, SENTENCES
-from tests.runs import PLUGIN, SMALL, parse_flags
+from tests.runs import OURS, PLUGIN, SMALL, flags, parse_flags, train
 
 LONGEST = 12
 
@@ -50,6 +50,11 @@ def decode(translator, pair, text):
 @torch.no_grad()
 def logits(translator, source, target):
     return translator._model(source, None, target)[0]
+
+
+def assert_near(actual, expected, what):
+    print(f"{what}: {(actual - expected).abs().max():.1e}")
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +100,7 @@ def test_a_model_of_transformers_keeps_its_ids_logits_and_output(
         hidden = {*start, tokenizer.eos_token_id}
         assert found == [token for token in expected[0].tolist() if token not in hidden]
         wanted = theirs(input_ids=source, decoder_input_ids=expected).logits
-        torch.testing.assert_close(logits(ours, source, expected), wanted, atol=1e-4, rtol=0)
+        assert_near(logits(ours, source, expected), wanted, "imported")
         outputs.add(tuple(found))
     assert len(outputs) > 1
 
@@ -126,6 +131,55 @@ def test_prepared_data_trains_on_the_ids_of_the_sources_tokenizer(family, hf, tm
         # mBART-25 also learns to repeat its token after EOS, where translation has ended.
         wanted = shifted[:, :-1] if family == "mbart25" else shifted
         assert torch.equal(inputs["prev_output_tokens"], wanted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_import_then_export_gives_the_model_and_its_tokenizer_back(family, hf, tmp_path):
+    fsdp_mt(f"import {hf(family)} --out {tmp_path}/model")
+    fsdp_mt(f"export {tmp_path}/model --format hf --out {tmp_path}/back")
+    languages, results = dict(zip(("src_lang", "tgt_lang"), FAMILIES[family], strict=True)), []
+    for folder in (hf(family), tmp_path / "back"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **languages)
+        batch = tokenizer(SENTENCES, text_target=SENTENCES[::-1], padding=True, return_tensors="pt")
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+        results.append((batch["input_ids"].tolist(), batch["labels"].tolist(), model(**batch)))
+    assert results[0][:2] == results[1][:2]
+    assert_near(results[1][2].logits, results[0][2].logits, "there and back")
+
+
+@pytest.mark.parametrize("kind", ["hf", "fairseq"])
+@pytest.mark.parametrize(
+    ("corpus_fixture", "options"),
+    [
+        ("prepared", ""),
+        ("data", "--encoder-langtok tgt --lang-tok-style mbart --lang-tok-replacing-bos-eos"),
+    ],
+)
+def test_export_then_import_gives_the_model_back(
+    kind, corpus_fixture, options, request, trained, tmp_path
+):
+    model = trained(request.getfixturevalue(corpus_fixture), options)
+    fsdp_mt(f"export {model} --format {kind} --out {tmp_path}/exported")
+    fsdp_mt(f"import {tmp_path}/exported --out {tmp_path}/back")
+    before, after = (read_checkpoint(find_checkpoint(each)) for each in (model, tmp_path / "back"))
+    assert after["task_state"] == before["task_state"]
+    first, second = Translator(model), Translator(tmp_path / "back")
+    source, found = decode(first, ("en", "fr"), "e3 e14 e15")
+    assert decode(second, ("en", "fr"), "e3 e14 e15")[1] == found
+    target = torch.tensor([[2, *found]])
+    assert_near(logits(second, source, target), logits(first, source, target), "there and back")
+
+
+@pytest.fixture(scope="module")
+def trained(ranks, tmp_path_factory):
+    @functools.cache
+    def make(data, options):
+        folder = tmp_path_factory.mktemp("trained")
+        ranks(1).run(train, flags(data, folder, PLUGIN, OURS, options))
+        return folder
+
+    return make
 
 
 def test_a_name_on_the_hub_is_looked_up_by_transformers(hf, tmp_path):
@@ -225,7 +279,7 @@ def write_dictionary(path, symbols):
 def fairseq_folder(stock, tmp_path_factory):
     @functools.cache
     def make(name):
-        folder, (flags, pair) = tmp_path_factory.mktemp(name), STOCK[name]
+        folder, (options, pair) = tmp_path_factory.mktemp(name), STOCK[name]
         symbols = published.counted(published.train_subwords(folder / "spm.128k.model", "bpe"))
         files = {
             "m2m": {"data_dict.128k.txt": symbols, "model_dict.128k.txt": symbols + M2M_TAIL},
@@ -235,7 +289,7 @@ def fairseq_folder(stock, tmp_path_factory):
         for file, lines in files.items():
             write_dictionary(folder / file, lines)
         (folder / "ML50_langs.txt").write_text("fr_XX\nen_XX\nde_DE\n")
-        command = f"{folder} {SMALL} {flags.format(folder=folder)}"
+        command = f"{folder} {SMALL} {options.format(folder=folder)}"
         stock(published.save_with_fairseq, command, folder / "model.pt")
         return folder
 
@@ -265,7 +319,7 @@ def assert_as_in_stock_fairseq(model, folder, pair, stock):
         assert torch.equal(own_source, source)
         assert own_found == [token for token in found.tolist() if token not in hidden]
         actual = logits(ours, source, found[None])[..., : expected.size(-1)]
-        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+        assert_near(actual, expected, "imported")
     assert len({tuple(found.tolist()) for _, found, _ in results}) > 1
     return dictionary.symbols
 
@@ -275,6 +329,21 @@ def test_a_model_of_fairseq_keeps_its_ids_logits_and_output(name, fairseq_folder
     folder = fairseq_folder(name)
     fsdp_mt(f"import {moved(folder, tmp_path)}/model.pt --out {tmp_path}/model")
     assert_as_in_stock_fairseq(tmp_path / "model", folder, STOCK[name][1], stock)
+
+
+@pytest.mark.parametrize("name", ["m2m", "mbart50", "bilingual"])
+def test_import_then_export_gives_fairseq_its_model_back(name, fairseq_folder, stock, tmp_path):
+    folder, pair = fairseq_folder(name), STOCK[name][1]
+    fsdp_mt(f"import {folder} --out {tmp_path}/model")
+    fsdp_mt(f"export {tmp_path}/model --format fairseq --out {tmp_path}/back")
+    lines = [" ".join(row) for row in Subwords.load(folder / "spm.128k.model").encode(SENTENCES)]
+    before, after = (
+        stock(published.decode_with_fairseq, each / "model.pt", pair, lines)
+        for each in (folder, tmp_path / "back")
+    )
+    for first, second in zip(before, after, strict=True):
+        torch.testing.assert_close(second[:2], first[:2])
+        assert_near(second[2], first[2], "there and back")
 
 
 def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path):
@@ -324,7 +393,7 @@ def test_the_stock_task_refuses_a_model_that_it_would_misfeed(fairseq_folder, tm
 
 
 @pytest.mark.parametrize(
-    ("name", "remove", "flags", "message"),
+    ("name", "remove", "options", "message"),
     [
         ("nllb", "dictionary.txt", "", "Name it with --dict"),
         ("nllb", "", "--langs a,b,c", "its task adds 3"),
@@ -336,13 +405,13 @@ def test_the_stock_task_refuses_a_model_that_it_would_misfeed(fairseq_folder, tm
     ],
 )
 def test_files_that_dont_fit_are_refused(
-    name, remove, flags, message, fairseq_folder, prepared, tmp_path
+    name, remove, options, message, fairseq_folder, prepared, tmp_path
 ):
     source = moved(fairseq_folder(name), tmp_path)
     if remove:
         (source / remove).unlink()
-    flags = flags.format(source=source, prepared=prepared)
-    assert message in refusal(f"import {source} {flags} --out {tmp_path}/model")
+    options = options.format(source=source, prepared=prepared)
+    assert message in refusal(f"import {source} {options} --out {tmp_path}/model")
     assert not (tmp_path / "model").exists()
 
 

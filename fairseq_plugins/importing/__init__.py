@@ -24,7 +24,7 @@ def import_model(source: str, out: Path, given: Companions, trust: bool = False)
         if any(given):
             raise OptionError(f"{source} has its own tokenizer. Drop --dict, --spm and --langs.")
         if not importlib.util.find_spec("transformers"):
-            raise OptionError("This source needs transformers: pip install transformers")
+            raise OptionError("This source needs transformers. Run `pip install transformers`.")
         from fsdp_mt.interop.hf_reader import HfModel
 
         original = HfModel(source)

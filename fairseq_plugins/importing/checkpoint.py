@@ -27,9 +27,10 @@ _CHECKPOINT = "checkpoint_last.pt"
 
 
 def as_checkpoint(published: Published) -> dict[str, Any]:
-    task = vars(to_stock_args(inference_config())) | published.settings
+    settings = {key: value for key, value in published.settings.items() if key in LANGUAGE_SETTINGS}
+    task = vars(to_stock_args(inference_config())) | settings
     main = (task["encoder_langtok"], "tgt" if task["decoder_langtok"] else None)
-    task["langtoks"] = {"main": main} | (task["langtoks"] or {})
+    task["langtoks"] = {"main": main} | {k: tuple(v) for k, v in (task["langtoks"] or {}).items()}
     directions = published.directions or [
         f"{source}-{target}" for source, target in itertools.permutations(task["langs"], 2)
     ]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _SENTENCES = 20
 _WORDS = 4
+_COMMONEST = 2000  # symbols, of which the sentences are made
 # The two libraries break ties between equally likely splits in different ways.
 _FEWEST_ALIKE = 15
 _TOLERANCE = 1e-3  # of the largest logit
@@ -23,17 +24,20 @@ _TOLERANCE = 1e-3  # of the largest logit
 def compare(original: "HfModel", task: FsdpTranslationTask, model: Any) -> str:
     """Refuse an import that reads or computes something else. Returns what was found."""
     subwords, dictionary, draw = task.subwords, task.source_dictionary, random.Random(0)
-    assert subwords
-    pieces = [piece for piece in subwords.pieces()[:2000] if piece and piece.isprintable()]
-    words = [word for piece in pieces if (word := subwords.decode([piece]).strip()).isalpha()]
+    words = dictionary.symbols[dictionary.nspecial : _COMMONEST]
+    if subwords:
+        words = [subwords.decode([piece]).strip() for piece in words]
+    words = [word for word in words if word.isalnum() and not word.startswith("madeupword")]
     alike, gaps, sizes = 0, [], []
     for _ in range(_SENTENCES):
         text, language = " ".join(draw.choices(words or ["a"], k=_WORDS)), draw.choice(task.langs)
-        tokens = torch.tensor([*map(dictionary.index, *subwords.encode([text])), dictionary.eos()])
+        pieces = subwords.encode([text])[0] if subwords else text.split()
+        tokens = torch.tensor([*map(dictionary.index, pieces), dictionary.eos()])
         direction = task.for_direction(Pair(language, language))
         dataset = direction.build_dataset_for_inference([tokens], [len(tokens)])
         source = dataset.collater([dataset[0]])["net_input"]["src_tokens"]
-        own, other = source[0].tolist(), original.encode(text, language)
+        own = (tokens[:-1] if original.is_general else source[0]).tolist()
+        other = original.languages.encode(text, language)
         if _spelling(own, dictionary) != _spelling(other, dictionary):
             raise CheckpointError(
                 f"Nothing was written, as the import failed its check: {text!r} gets the ids "

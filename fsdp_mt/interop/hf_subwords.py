@@ -11,24 +11,26 @@ from transformers.utils import cached_file
 
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError
+from fsdp_mt.interop.source import SUBWORD_FILE
 
-_FILE = "sentencepiece.bpe.model"
 
-
-def subwords_of(tokenizer: Any, source: str) -> Subwords:
+def subwords_of(tokenizer: Any, source: str) -> Subwords | None:
+    """None if it splits text at spaces."""
     if hasattr(tokenizer, "sp_model"):
         return Subwords(tokenizer.sp_model.serialized_model_proto())
     try:
-        path = cached_file(source, _FILE)
+        path = cached_file(source, SUBWORD_FILE)
     except OSError:
         path = None
     # Since version 5, transformers saves only tokenizer.json.
     return Subwords.load(Path(path)) if path else _rebuild(tokenizer, source)
 
 
-def _rebuild(tokenizer: Any, source: str) -> Subwords:
+def _rebuild(tokenizer: Any, source: str) -> Subwords | None:
     saved = json.loads(tokenizer.backend_tokenizer.to_str())
     model, proto = saved["model"], sentencepiece_model_pb2.ModelProto()
+    if model["type"] == "WordLevel":
+        return None
     spec, kinds = proto.trainer_spec, proto.SentencePiece
     if model["type"] == "Unigram":
         spec.model_type, scores = spec.UNIGRAM, dict(model["vocab"])
@@ -38,7 +40,9 @@ def _rebuild(tokenizer: Any, source: str) -> Subwords:
         spec.model_type = spec.BPE
         scores = {piece: merges.get(piece, -len(model["merges"])) for piece in pieces}
     else:
-        raise CheckpointError(f"{source} has no {_FILE}, and its tokenizer is not such a model.")
+        raise CheckpointError(
+            f"{source} has no {SUBWORD_FILE}, and its tokenizer is not such a model."
+        )
 
     spec.byte_fallback = bool(model.get("byte_fallback"))
     spec.unk_id, spec.bos_id, spec.eos_id = 0, -1, -1
