@@ -56,11 +56,12 @@ def model(prepared, ranks, tmp_path_factory):
 def bulgarian(corpus, tmp_path_factory):
     """Text in a new script, of a language whose code sorts before all of the model's."""
     folder = tmp_path_factory.mktemp("bulgarian")
-    for split, prefix in (("train", "train.en-de"), ("valid", "valid")):
+    for split, prefix in (("train", "train.en-de"), ("valid", "valid"), ("test", "test")):
         shutil.copy(corpus / f"{prefix}.en", folder / f"{split}.en")
         text = (corpus / f"{prefix}.de").read_text().translate(CYRILLIC)
         (folder / f"{split}.bg").write_text(text, encoding="utf-8")
-    return f"prepare --pairs en-bg --train {folder}/train --valid {folder}/valid"
+    splits = " ".join(f"--{split} {folder}/{split}" for split in ("train", "valid", "test"))
+    return f"prepare --pairs en-bg {splits}"
 
 
 @pytest.fixture(scope="module")
@@ -226,5 +227,5 @@ def test_an_import_is_planned_finetuned_and_evaluated(nllb, bulgarian, tmp_path,
     planned = json.loads(capsys.readouterr().out)["parameters"]
     actual = sum(each.numel() for each in Translator(save_dir)._model.parameters())
     assert planned == pytest.approx(actual, rel=0.01)
-    fsdp_mt(f"evaluate {save_dir} --data {data} --split valid --beam 1 --json")
+    fsdp_mt(f"evaluate {save_dir} --data {data} --split test --beam 1 --json")
     assert json.loads(capsys.readouterr().out)["eng_Latn-bg_MK"]["zero_shot"] is False

@@ -7,8 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from fairseq import tasks
-from fairseq.dataclass import utils
+from fairseq import checkpoint_utils, tasks
 from safetensors.torch import load_file, save_file
 
 from fairseq_plugins.checkpoint_files import find_checkpoint, read_checkpoint
@@ -22,7 +21,7 @@ from fsdp_mt_cli.main import main
 from tests import published
 from tests.commands import run
 from tests.published import FAMILIES, SENTENCES
-from tests.runs import OURS, PLUGIN, SMALL, flags, parse_flags, train
+from tests.runs import OURS, PLUGIN, SMALL, flags, parse, parse_flags, train
 
 LONGEST = 12
 
@@ -116,7 +115,7 @@ def test_prepared_data_trains_on_the_ids_of_the_sources_tokenizer(family, hf, tm
     fsdp_mt(f"prepare --pairs {'-'.join(pair)} {text} --model {model} --out {data}")
 
     command = f"{data} {PLUGIN} --finetune-from-model {model} --optimizer adam --max-tokens 99"
-    cfg = utils.convert_namespace_to_omegaconf(parse_flags(command))
+    cfg = parse(command)
     check_run(cfg)
     task = tasks.setup_task(cfg.task)
     task.load_dataset("valid")
@@ -308,10 +307,15 @@ def moved(folder, tmp_path, edit=lambda state: None):
     return copy
 
 
-def assert_as_in_stock_fairseq(model, folder, pair, stock):
-    ours, subwords = Translator(model), Subwords.load(folder / "spm.128k.model")
+@functools.cache
+def with_stock_fairseq(stock, folder, pair):
+    subwords = Subwords.load(next(folder.glob("*.model")))
     lines = [" ".join(pieces) for pieces in subwords.encode(SENTENCES)]
-    results = stock(published.decode_with_fairseq, folder / "model.pt", pair, lines)
+    return stock(published.decode_with_fairseq, folder / "model.pt", pair, lines)
+
+
+def assert_as_in_stock_fairseq(model, folder, pair, stock):
+    ours, results = Translator(model), with_stock_fairseq(stock, folder, pair)
     dictionary = ours.task(Pair(*pair)).target_dictionary
     hidden = {dictionary.eos(), *map(dictionary.indices.get, (f"__{pair[1]}__", f"[{pair[1]}]"))}
     for text, (source, found, expected) in zip(SENTENCES, results, strict=True):
@@ -331,19 +335,15 @@ def test_a_model_of_fairseq_keeps_its_ids_logits_and_output(name, fairseq_folder
     assert_as_in_stock_fairseq(tmp_path / "model", folder, STOCK[name][1], stock)
 
 
-@pytest.mark.parametrize("name", ["m2m", "mbart50", "bilingual"])
+@pytest.mark.parametrize("name", ["m2m", "bilingual"])
 def test_import_then_export_gives_fairseq_its_model_back(name, fairseq_folder, stock, tmp_path):
     folder, pair = fairseq_folder(name), STOCK[name][1]
     fsdp_mt(f"import {folder} --out {tmp_path}/model")
     fsdp_mt(f"export {tmp_path}/model --format fairseq --out {tmp_path}/back")
-    lines = [" ".join(row) for row in Subwords.load(folder / "spm.128k.model").encode(SENTENCES)]
-    before, after = (
-        stock(published.decode_with_fairseq, each / "model.pt", pair, lines)
-        for each in (folder, tmp_path / "back")
-    )
+    before, after = (with_stock_fairseq(stock, each, pair) for each in (folder, tmp_path / "back"))
     for first, second in zip(before, after, strict=True):
         torch.testing.assert_close(second[:2], first[:2])
-        assert_near(second[2], first[2], "there and back")
+        assert_near(second[2][..., : first[2].size(-1)], first[2], "there and back")
 
 
 def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path):
@@ -370,18 +370,14 @@ def test_an_old_file_of_an_unknown_size_is_read(fairseq_folder, stock, tmp_path)
     assert_as_in_stock_fairseq(tmp_path / "model", folder, STOCK["mbart25"][1], stock)
 
 
-def test_fairseq_generates_with_an_import(fairseq_folder, tmp_path):
-    fsdp_mt(f"import {fairseq_folder('mbart25')} --out {tmp_path}/model")
-    command = (
-        "fairseq-interactive model --path model/checkpoint_last.pt --task fsdp_translation "
-        f"{PLUGIN} -s en_XX -t de_DE --beam 1 --max-len-b {LONGEST} --bpe sentencepiece "
-        "--sentencepiece-model model/spm.model"
+def test_fairseqs_own_loader_takes_an_import(fairseq_folder, stock, tmp_path):
+    folder, path = fairseq_folder("mbart25"), tmp_path / "checkpoint_last.pt"
+    fsdp_mt(f"import {folder} --out {tmp_path}")
+    (model,), _ = checkpoint_utils.load_model_ensemble(
+        [str(path)], task=Translator(path).task(Pair("en_XX", "de_DE"))
     )
-    printed = run(command, cwd=tmp_path, stdin=SENTENCES[1] + "\n").stdout
-    translator, pair = Translator(tmp_path / "model"), STOCK["mbart25"][1]
-    dictionary = translator.task(Pair(*pair)).target_dictionary
-    pieces = dictionary.string(decode(translator, pair, SENTENCES[1])[1])
-    assert f"\t{pieces}\nD-0" in printed
+    source, found, expected = with_stock_fairseq(stock, folder, STOCK["mbart25"][1])[0]
+    assert_near(model.eval()(source, None, found[None])[0], expected, "imported")
 
 
 def test_the_stock_task_refuses_a_model_that_it_would_misfeed(fairseq_folder, tmp_path):

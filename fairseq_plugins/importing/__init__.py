@@ -4,7 +4,12 @@ import importlib.util
 import re
 from pathlib import Path
 
-from fairseq_plugins.importing.checkpoint import as_checkpoint, build, write_folder
+from fairseq_plugins.importing.checkpoint import (
+    as_checkpoint,
+    build,
+    with_language_tokens,
+    write_folder,
+)
 from fairseq_plugins.importing.comparison import compare
 from fairseq_plugins.importing.stock import read_stock
 from fairseq_plugins.importing.stock_files import Companions
@@ -37,7 +42,7 @@ def import_model(source: str, out: Path, given: Companions, trust: bool = False)
     if original:
         notes.append(compare(original, task, model))
     with drafted(out, overwrite=False) as (draft, _):
-        write_folder(state, draft)
+        write_folder(with_language_tokens(state), draft)
     sizes = {each.data_ptr(): each.numel() for each in model.parameters()}  # tied ones once
     return [*notes, *_summary(published, sum(sizes.values()))]
 

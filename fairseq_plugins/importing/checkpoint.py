@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.modules import SinusoidalPositionalEmbedding
 from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoint_files import format_version
+from fairseq_plugins.finetuning.growth import grown
 from fairseq_plugins.models.architectures import complete_options
 from fairseq_plugins.tasks.config import to_stock_args
 from fairseq_plugins.tasks.language_settings import LANGUAGE_SETTINGS
@@ -58,7 +60,18 @@ def as_checkpoint(published: Published) -> dict[str, Any]:
     }
 
 
-def task_of(state: dict[str, Any]) -> FsdpTranslationTask:
+def with_language_tokens(state: dict[str, Any]) -> dict[str, Any]:
+    """A bilingual model uses none, but fairseq's multilingual task wants rows for them."""
+    own = state["task_state"]
+    settings, larger = own["language_settings"], dict(own)
+    tokens = [get_lang_tok(code, settings["lang_tok_style"]) for code in settings["langs"]]
+    for side in ("source_symbols", "target_symbols"):
+        known = set(own[side])
+        larger[side] = [*own[side], *(token for token in tokens if token not in known)]
+    return grown(state, larger)
+
+
+def _task_of(state: dict[str, Any]) -> FsdpTranslationTask:
     source, target = state["task_state"]["directions"][0].split("-")
     args = to_stock_args(inference_config(source_lang=source, target_lang=target))
     return FsdpTranslationTask.from_state(args, state["task_state"])
@@ -66,7 +79,7 @@ def task_of(state: dict[str, Any]) -> FsdpTranslationTask:
 
 def build(state: dict[str, Any], source: str) -> tuple[FsdpTranslationTask, Any]:
     """The task, and a model that computes with the state's own tensors, if they fit."""
-    task = task_of(state)
+    task = _task_of(state)
     try:
         with torch.device("meta"):
             model = task.build_model(OmegaConf.create(state["cfg"]["model"]))
