@@ -37,6 +37,7 @@ setup(
         "fairseq==0.12.2",
         "lxml>=5",
         "numpy",
+        "packaging",
         "protobuf",
         "sacrebleu>=2.4",
         "sentencepiece>=0.2",

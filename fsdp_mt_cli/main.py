@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from fsdp_mt.errors import FsdpMtError, describe
 from fsdp_mt_cli import (
     demo,
+    doctor,
     evaluate,
     export,
     import_model,
@@ -32,6 +33,7 @@ _COMMANDS = {
     "translate": translate,
     "evaluate": evaluate,
     "export": export,
+    "doctor": doctor,
     "user-dir": user_dir,
 }
 

@@ -21,7 +21,7 @@ from fairseq.distributed import utils as stock
 from torch.multiprocessing.spawn import ProcessException
 
 from fairseq_plugins.checkpoint_files import trust_checkpoints
-from fairseq_plugins.training import signals
+from fairseq_plugins.training import signals, slurm
 from fairseq_plugins.training.checks import check_run, stock_only_feature
 from fairseq_plugins.training.pipeline_options import count_pipelines, is_pipelined, take_devices
 from fairseq_plugins.training.run import run_training
@@ -60,13 +60,20 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
         options.distributed_backend = "gloo"
     by_torchrun = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= set(os.environ)
     is_local = not (options.distributed_init_method or by_torchrun or options.distributed_port > 0)
+    if is_local:
+        slurm.warn_if_tasks_stay_apart()
     if cfg.common.tpu or (is_local and options.distributed_world_size == 1):
         _run_here(cfg, main, kwargs)
         return
 
     with tempfile.TemporaryDirectory(prefix="fsdp-mt-") as scratch:
-        if is_local and (is_pipelined(cfg) or not options.pipeline_model_parallel):
-            _meet_on_this_machine(cfg, Path(scratch))
+        cpu_ranks = None
+        is_placed = options.distributed_init_method or by_torchrun
+        if not is_placed and (is_pipelined(cfg) or not options.pipeline_model_parallel):
+            if not is_local and slurm.is_in_job():
+                cpu_ranks = slurm.join_job(cfg)
+            elif options.distributed_world_size > 1:
+                _meet_on_this_machine(cfg, Path(scratch))
         _infer_init_method(cfg)
         cause = Path(scratch, "cause")
         if options.distributed_init_method and not options.distributed_no_spawn:
@@ -75,7 +82,7 @@ def launch(cfg: Any, main: _Main, **kwargs: Any) -> None:
             logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
         try:
             if "cause_file" in kwargs:
-                _spawn_ranks(cfg, main, kwargs)
+                _spawn_ranks(cfg, main, kwargs, cpu_ranks)
             else:
                 _run_here(cfg, main, kwargs)
         except ProcessException as error:
@@ -121,12 +128,15 @@ def _meet_on_this_machine(cfg: Any, scratch: Path) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopbacks[0])
 
 
-def _spawn_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any]) -> None:
+def _spawn_ranks(cfg: Any, main: _Main, kwargs: dict[str, Any], cpu_ranks: int | None) -> None:
+    """`cpu_ranks` is this machine's share of them, if a scheduler has set it."""
     options = cfg.distributed_training
     count = options.distributed_world_size
     if uses_cuda(cfg):
         room = count_pipelines(cfg) if is_pipelined(cfg) else torch.cuda.device_count()
         count = min(options.distributed_world_size, room)
+    elif cpu_ranks:
+        count = cpu_ranks
     elif options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
         count = min(count, options.nprocs_per_node)
     kwargs["start_rank"], options.distributed_rank = options.distributed_rank, None
@@ -171,6 +181,11 @@ def distributed_main(index: int, main: _Main, cfg: Any, kwargs: dict[str, Any]) 
             if cfg.distributed_training.distributed_rank is None:
                 cfg.distributed_training.distributed_rank = kwargs.pop("start_rank", 0) + index
             index = take_devices(cfg, index)
+        elif uses_cuda(cfg) and index >= torch.cuda.device_count():
+            raise OptionError(
+                f"This machine has {torch.cuda.device_count()} GPUs, but more ranks. Start one for "
+                "each GPU, or add --cpu."
+            )
         _stock_distributed_main(index, run, cfg, kwargs)
     except Exception as error:
         message = _explain(error, cfg.distributed_training.distributed_rank, timeout)
