@@ -22,9 +22,9 @@ def run(args: argparse.Namespace) -> None:
 
     problems = 0
     for topic, text, remedy in itertools.chain(installation.check(), running.check(args.timeout)):
-        print(f"{'PROBLEM' if remedy else 'ok':<9}{topic:<12}{text}", flush=True)
+        print(f"{'PROBLEM' if remedy else 'ok':<9}{topic:<15}{text}", flush=True)
         if remedy:
-            print(f"{'':<21}{remedy}", flush=True)
+            print(f"{'':<24}{remedy}", flush=True)
             problems += 1
     if problems:
         sys.exit(f"fsdp-mt: Found {problems} problem{'s' * (problems > 1)}.")

@@ -1,4 +1,4 @@
-"""Jobs on several nodes, which all are this machine: under torchrun, and under SLURM's variables."""
+"""Jobs on several nodes, which all are this machine, under torchrun and SLURM's variables."""
 
 import contextlib
 import json

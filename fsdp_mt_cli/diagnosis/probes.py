@@ -21,7 +21,7 @@ _BUILD_APEX = "Run `pip uninstall apex`. It is optional; to have it, build githu
 def devices() -> Iterator[Finding]:
     is_native = multiplies_natively("cpu", torch.bfloat16)
     bf16 = "bf16 is native" if is_native else "bf16 runs on fp32 kernels, and is no faster"
-    yield Finding("cpu", f"{torch.get_num_threads()} of {os.cpu_count()} cores in use; {bf16}")
+    yield Finding("cpu", f"torch uses {torch.get_num_threads()} of {os.cpu_count()} cores; {bf16}")
     if not torch.cuda.is_available():
         yield _why_no_gpu()
         return

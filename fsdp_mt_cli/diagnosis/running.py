@@ -42,8 +42,9 @@ def _probe(name: str, timeout: float, ranks: int = 1) -> list[Finding]:
         for rank in range(ranks):
             log = Path(folder, f"{rank}.log")
             command = [sys.executable, "-m", f"{__package__}.probes", name, folder, str(rank)]
-            with log.open("w") as file:
-                process = stack.enter_context(subprocess.Popen(command, stdout=file, stderr=file))
+            with log.open("w") as file:  # elsewhere, as `-m` would import from the current folder
+                process = subprocess.Popen(command, stdout=file, stderr=file, cwd=folder)
+            stack.enter_context(process)
             stack.callback(process.kill)
             logs[process] = log
         if failure := _wait(logs, timeout):
