@@ -1,5 +1,6 @@
 """Composes a Hydra recipe with its overrides, and trains it."""
 
+import itertools
 import logging
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from fairseq import models
 from fairseq.dataclass.initialize import add_defaults, hydra_init
 from hydra._internal.utils import create_config_search_path
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ValueType
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -21,6 +23,8 @@ from _fsdp_mt_hook.composing import RecipeLoader
 from _fsdp_mt_hook.mends import recipes_dir
 from fairseq_plugins.finetuning.configuring import take_architecture
 from fairseq_plugins.models.flat_options import complete_node, flatten
+from fairseq_plugins.training import sweeps
+from fairseq_plugins.training.checks import check_run
 from fairseq_plugins.training.launch import launch_training
 from fsdp_mt.errors import OptionError, suggest
 
@@ -178,6 +182,38 @@ def train(cfg: DictConfig) -> None:
     """What `fairseq-hydra-train` does with a config, but with a shorter log."""
     OmegaConf.set_struct(cfg, True)
     launch_training(cfg, _train_on_rank)
+
+
+def compose_sweep(recipe: Path, overrides: Sequence[str]) -> list[DictConfig]:
+    """A config for each combination of the overrides' choices, with outputs of its own."""
+    runs = []
+    for chosen in itertools.product(*map(_choices, overrides)):
+        runs.append(compose_recipe(recipe, chosen))
+        sweeps.set_apart(runs[-1], sweeps.run_name(recipe.stem, chosen, overrides))
+    return runs
+
+
+def _choices(text: str) -> list[str]:
+    override = _parse(text)
+    if not override.is_sweep_override():
+        return [text]
+    is_countable = override.value_type not in (
+        ValueType.INTERVAL_SWEEP,
+        ValueType.GLOB_CHOICE_SWEEP,
+    )
+    if not (is_countable and (values := list(override.sweep_string_iterator()))):
+        raise OptionError(f"Can't sweep over {text}. List the values, as in KEY=1,2.")
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def train_sweep(runs: Sequence[DictConfig]) -> None:
+    """One after the other. All are checked first, so that none is refused hours later."""
+    for cfg in runs:
+        check_run(cfg)
+    for number, cfg in enumerate(runs, 1):
+        print(f"Run {number} of {len(runs)}: {cfg.checkpoint.save_dir}", flush=True)
+        with sweeps.one_of_several():
+            train(cfg)
 
 
 def _train_on_rank(cfg: DictConfig) -> None:

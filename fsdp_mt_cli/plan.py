@@ -24,7 +24,7 @@ _PARTS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    train.add_arguments(parser)
+    train.add_recipe(parser)
     add = parser.add_argument
     add("--ranks", metavar="N", type=positive, help="default: the recipe's world size")
     add("--device-memory", metavar="GB", type=_bytes, help="plan for GPUs of this size")

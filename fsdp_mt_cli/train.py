@@ -8,20 +8,33 @@ from fsdp_mt.errors import OptionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument(
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="train once for each choice in overrides like optimization.lr=0.001,0.002",
+    )
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help=f"{_names()}, or a YAML file")
     parser.add_argument(
         "overrides",
         metavar="OVERRIDE",
         nargs="*",
-        help="like task.data=DIR or optimization.max_update=100",
+        help="like task.data=DIR, memory=shard, precision=bf16 or optimization.max_update=100",
     )
 
 
 def run(args: argparse.Namespace) -> None:
     recipe = find_recipe(args.recipe)
-    from fairseq_plugins.recipes import compose_recipe, train
+    from fairseq_plugins.recipes import compose_recipe, compose_sweep, train, train_sweep
 
-    train(compose_recipe(recipe, args.overrides))
+    if args.multirun:
+        train_sweep(compose_sweep(recipe, args.overrides))
+    else:
+        train(compose_recipe(recipe, args.overrides))
 
 
 def find_recipe(name: str) -> Path:

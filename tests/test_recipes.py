@@ -1,14 +1,18 @@
 """The recipes and architectures, through `fsdp-mt train`, plain Hydra and flags."""
 
+import math
+
 import pytest
 import torch
 
 from fairseq_plugins.recipes import compose_recipe
+from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.training.run import run_training
 from fsdp_mt.errors import OptionError
 from tests.commands import REPO, last_line, run
 from tests.compare import load
 from tests.mixes import toy_task
-from tests.runs import PLUGIN, parse
+from tests.runs import PLUGIN, parse, recording
 
 RECIPES = REPO / "recipes"
 
@@ -115,6 +119,46 @@ def test_a_bad_override_is_refused(override, message):
     with pytest.raises(OptionError) as refusal:
         compose(override)
     assert message in str(refusal.value)
+
+
+def step_once(recipe, overrides):
+    from fairseq_cli.train import main
+
+    cfg = compose_recipe(recipe, overrides)
+    check_run(cfg)
+    updates = []
+    with recording(updates.append):
+        run_training(main, cfg)
+    return updates
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    # `finetune` needs a model to start from, and has tests of its own.
+    [path for path in sorted(RECIPES.glob("*.yaml")) if path.stem != "finetune"],
+    ids=lambda path: path.stem,
+)
+def test_every_recipe_takes_a_step(recipe, prepared, ranks, tmp_path):
+    sizes = {"layers": 2, "embed_dim": 16, "ffn_embed_dim": 24, "attention_heads": 2}
+    small = [f"model.{side}_{k}={v}" for side in ("encoder", "decoder") for k, v in sizes.items()]
+    short = (
+        f"task.data={prepared} checkpoint.save_dir={tmp_path} common.cpu=true "
+        "distributed_training.distributed_world_size=1 dataset.max_tokens=200 "
+        "dataset.num_workers=0 optimization.max_update=1"
+    )
+    ((update,),) = ranks(1).run(step_once, recipe, [*small, *short.split()])
+    assert 0 < update["gnorm"] < math.inf
+    assert 0 < update["loss"] < math.inf
+    assert load(tmp_path)["optimizer_history"][-1]["num_updates"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary", "millions"),
+    [("wmt16_en_de_big", 32768, 210), ("deep_30l", 8000, 890), ("m2m_12b", 128112, 11800)],
+)
+def test_a_recipe_has_its_models_size(name, vocabulary, millions):
+    model = build(compose_recipe(RECIPES / f"{name}.yaml", []).model, vocabulary)
+    assert sum(p.numel() for p in model.parameters()) / 1e6 == pytest.approx(millions, rel=0.005)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from fairseq.distributed import utils as stock
 from torch.multiprocessing.spawn import ProcessException
 
 from fairseq_plugins.checkpoint_files import trust_checkpoints
-from fairseq_plugins.training import signals, slurm
+from fairseq_plugins.training import signals, slurm, sweeps
 from fairseq_plugins.training.checks import check_run, stock_only_feature
 from fairseq_plugins.training.pipeline_options import count_pipelines, is_pipelined, take_devices
 from fairseq_plugins.training.run import run_training
@@ -40,7 +40,8 @@ def call_main(cfg: Any, main: _Main, **kwargs: Any) -> None:
     """Stands in for fairseq's, which serves validation and interactive decoding too."""
     try:
         if Path(inspect.getfile(main)).name == "train.py":
-            launch_training(cfg, main, **kwargs)
+            with sweeps.as_hydras_job(cfg):
+                launch_training(cfg, main, **kwargs)
         else:
             launch(cfg, main, **kwargs)
     except (FsdpMtError, FileNotFoundError, PermissionError) as error:

@@ -11,6 +11,7 @@ _SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 
 _is_catching = False
 _was_signalled = False
+_count = 0
 _forking = threading.local()
 
 
@@ -22,12 +23,23 @@ def was_signalled() -> bool:
     return _was_signalled
 
 
+def count() -> int:
+    """How many signals this process has handled, as a rank or as their launcher."""
+    return _count
+
+
 @contextlib.contextmanager
 def handled_by(action: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # the signals are the business of the program that has started this thread
         return
-    earlier = {s: signal.signal(s, lambda number, frame: action(number)) for s in _SIGNALS}
+
+    def handle(number: int, frame: Any) -> None:
+        global _count
+        _count += 1
+        action(number)
+
+    earlier = {number: signal.signal(number, handle) for number in _SIGNALS}
     try:
         yield
     finally:
