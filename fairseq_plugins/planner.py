@@ -1,5 +1,6 @@
 """Puts a fairseq config to the planner, and its answer into fairseq's options."""
 
+import functools
 import logging
 import os
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ import torch
 from fairseq_plugins.checkpoints.stored_config import plain
 from fairseq_plugins.models.architectures import complete_options, is_ours
 from fairseq_plugins.training.checks import is_sharded
-from fairseq_plugins.training.savers import POLICY, fsdp_options
-from fairseq_plugins.training.sharded import uses_cuda
+from fairseq_plugins.training.savers import fsdp_options, policy_problem
+from fairseq_plugins.training.sharded import half_dtype, uses_cuda
 from fsdp_mt.devices import multiplies_natively
 from fsdp_mt.errors import OptionError
 from fsdp_mt.planning import machine
@@ -129,50 +130,47 @@ def warn_if_too_large(cfg: Any) -> None:
 
 
 def _model(options: dict[str, Any], vocabulary: int | None, task: dict[str, Any]) -> Model:
-    def stack(side: str, dictionary: str, source_width: int) -> Stack:
+    sources, targets = _dictionaries(task, "source_dict"), _dictionaries(task, "target_dict")
+    count = functools.cache(_vocabulary)  # the two sides usually have the same files
+
+    def stack(side: str, dictionaries: tuple[Path, ...], source_width: int) -> Stack:
         sizes = ("layers", "embed_dim", "ffn_embed_dim", "attention_heads")
         layers, width, hidden, heads = (options[f"{side}_{size}"] for size in sizes)
-        words = vocabulary or _vocabulary(task, dictionary)
+        words = vocabulary or count(dictionaries)
         return Stack(layers, width, hidden, heads, words, source_width)
 
-    encoder = stack("encoder", "source_dict", 0)
+    encoder = stack("encoder", sources, 0)
     tied_output = options["share_decoder_input_output_embed"]
     drops_hidden = bool(options.get("activation_dropout") or options.get("relu_dropout"))
     return Model(
         encoder,
-        stack("decoder", "target_dict", encoder.width),
+        stack("decoder", targets, encoder.width),
         tables=1 if options["share_all_embeddings"] else 2 if tied_output else 3,
         hidden_copies=1 + (str(options["activation_fn"]) != "relu" or drops_hidden),
-        dictionaries=max(2, len(_dictionaries(task, "target_dict"))),
+        dictionaries=max(2, len(targets)),
     )
 
 
-def _dictionaries(task: dict[str, Any], option: str) -> list[Path]:
+def _dictionaries(task: dict[str, Any], option: str) -> tuple[Path, ...]:
     """fairseq loads one for each language, unless an option names one for all."""
     named = task.get("fixed_dictionary") or task.get(option)
     folder = Path(str(task.get("data")).split(os.pathsep)[0])
-    return [
-        path for path in ([Path(named)] if named else folder.glob("dict.*.txt")) if path.is_file()
-    ]
+    paths = [Path(named)] if named else folder.glob("dict.*.txt")
+    return tuple(path for path in paths if path.is_file())
 
 
-def _vocabulary(task: dict[str, Any], option: str) -> int:
+def _vocabulary(paths: tuple[Path, ...]) -> int:
     """Without the language tokens, which are few."""
-    if not (paths := _dictionaries(task, option)):
+    if not paths:
         raise OptionError("The vocabulary's size is unknown. Add task.data=DIR or --vocab-size N.")
     return 4 + max(paths, key=os.path.getsize).read_bytes().count(b"\n")
 
 
 def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length: int) -> Settings:
-    distributed, dataset, policy = (
-        cfg.distributed_training,
-        cfg.dataset,
-        fsdp_options(cfg).recompute_policy,
-    )
-    if policy and not POLICY.fullmatch(policy):
-        raise OptionError(
-            f"fsdp.recompute_policy can't be {policy!r}. Use all, every:N or selective."
-        )
+    distributed, dataset = cfg.distributed_training, cfg.dataset
+    policy = fsdp_options(cfg).recompute_policy
+    if problem := policy_problem(policy):
+        raise OptionError(problem)
     group = fsdp_options(cfg).shard_group_size
     if group is not None and (group < 1 or ranks % group or not is_sharded(cfg)):
         raise OptionError(
@@ -182,7 +180,7 @@ def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length:
     sizes = [size for size in (dataset.max_tokens, (dataset.batch_size or 0) * length) if size]
     if not sizes:
         raise OptionError("The batch size is not set. Add dataset.max_tokens.")
-    dtype = torch.float16 if cfg.common.fp16 else torch.bfloat16 if cfg.common.bf16 else torch.float
+    dtype = half_dtype(cfg) or torch.float
     recomputes = model["checkpoint_activations"] or model["offload_activations"]
     return Settings(
         ranks=ranks,

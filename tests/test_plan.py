@@ -116,6 +116,7 @@ def test_a_full_checkpoint_counts_against_the_host(plan):
         ("", "Add task.data=DIR or --vocab-size N"),
         ("model=transformer --vocab-size 9", "knows only fsdp_transformer"),
         ("fsdp.shard_group_size=3 --ranks 4 --vocab-size 9", "must divide the number of ranks, 4"),
+        ("fsdp.recompute_policy=some --vocab-size 9", "Use all, every:N or selective"),
         ("common.cpu=true --device-memory 9", "CPU ranks have no device memory"),
     ],
 )

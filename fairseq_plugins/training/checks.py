@@ -13,7 +13,7 @@ from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
 from fairseq_plugins.tasks.config import flag
 from fairseq_plugins.training.pipeline_options import is_pipelined, pipeline_problems
-from fairseq_plugins.training.savers import POLICY, fsdp_options
+from fairseq_plugins.training.savers import fsdp_options, policy_problem
 from fairseq_plugins.training.sharded import uses_cuda
 from fairseq_plugins.training.start import named_source
 from fsdp_mt.corpus.folder import binarized_pairs
@@ -116,11 +116,8 @@ def _pipeline(cfg: Any) -> Iterator[str]:
 
 def _fsdp_options(cfg: Any) -> Iterator[str]:
     options = fsdp_options(cfg)
-    if options.recompute_policy and not POLICY.fullmatch(options.recompute_policy):
-        yield (
-            f"--recompute-policy can't be {options.recompute_policy!r}. "
-            "Use all, every:N or selective."
-        )
+    if problem := policy_problem(options.recompute_policy):
+        yield problem
     if options.timeout <= 0:
         yield f"--fsdp-timeout must be above 0 seconds, not {options.timeout}."
     if options.shard_group_size is not None:

@@ -16,11 +16,17 @@ from fsdp_mt.sharding.runtime import trace
 
 logger = logging.getLogger(__name__)
 
-POLICY = re.compile(r"all|selective|every:(?P<period>[1-9][0-9]*)")
+_POLICY = re.compile(r"all|selective|every:(?P<period>[1-9][0-9]*)")
 
 
 def fsdp_options(cfg: Any) -> FsdpOptions:
     return FsdpOptions(**(cfg.get("fsdp") or {}))
+
+
+def policy_problem(policy: str | None) -> str | None:
+    if policy and not _POLICY.fullmatch(policy):
+        return f"--recompute-policy can't be {policy!r}. Use all, every:N or selective."
+    return None
 
 
 def apply_fsdp_options(model: nn.Module, cfg: Any) -> None:
@@ -49,7 +55,7 @@ def _apply_policy(model: nn.Module, policy: str | None) -> int:
     ]
     if policy and not layers:
         raise OptionError("This architecture can't recompute its layers. Drop --recompute-policy.")
-    match = POLICY.fullmatch(policy or "all")
+    match = _POLICY.fullmatch(policy or "all")
     period = int(match["period"] or 1) if match else 1
     count = 0
     for name, recomputation in layers:

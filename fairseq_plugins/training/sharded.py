@@ -22,6 +22,11 @@ def uses_cuda(cfg: Any) -> bool:
     return torch.cuda.is_available() and not cfg.common.cpu
 
 
+def half_dtype(cfg: Any) -> torch.dtype | None:
+    """The 16-bit type that the run computes in, if any."""
+    return torch.float16 if cfg.common.fp16 else torch.bfloat16 if cfg.common.bf16 else None
+
+
 class ShardedModel(FullyShardedDataParallel):
     """Our FSDP as fairseq's trainer and models expect to find it."""
 
@@ -40,7 +45,7 @@ class ShardedModel(FullyShardedDataParallel):
 def fsdp_enable_wrap(options: Any) -> Iterator[None]:
     """Make `fsdp_wrap` shard modules. fairseq passes only the `distributed_training` node."""
     cfg = options._get_root()
-    dtype = torch.float16 if cfg.common.fp16 else torch.bfloat16 if cfg.common.bf16 else None
+    dtype = half_dtype(cfg)
     size, ranks = fsdp_options(cfg).shard_group_size, options.distributed_world_size
     if size and ranks % size:  # only now is the number that a launcher has started known
         raise OptionError(
