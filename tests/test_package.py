@@ -79,6 +79,8 @@ def test_the_wheel_has_the_hook_and_the_recipes_but_no_stray_top_level_name(tmp_
         cwd=tmp_path / "source",
     )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    recipes = [path.relative_to(REPO) for path in (REPO / "recipes").rglob("*.yaml")]
     assert "fsdp_mt_cli/recipes/tiny.yaml" in names
+    assert {f"fsdp_mt_cli/{path}" for path in recipes} <= set(names)
     top = {name.split("/")[0] for name in names if "dist-info" not in name}
     assert top == {*LAYERS, "fsdp_mt.pth"}
