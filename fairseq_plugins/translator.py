@@ -83,7 +83,8 @@ def open_trained(path: Path, trust: bool) -> dict[str, Any]:
     if "language_settings" not in (state.get("task_state") or {}):
         raise CheckpointError(
             f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
-            "fsdp_translation. Decode it with fairseq-generate and --user-dir."
+            "fsdp_translation. Decode it with fairseq-generate and --user-dir, or convert it with "
+            "`fsdp-mt import`."
         )
     return state
 

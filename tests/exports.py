@@ -46,9 +46,9 @@ def with_fairseq(folder, pair, lines):
     return [subwords.decode(pieces.split(" ")) for pieces in found]
 
 
-def with_python(folder):
+def with_python(folder, old="", new=""):
     """The names that the README's Python defines, among them `translate`."""
     names = {}
     with inside(folder):
-        exec(instructions(folder), names)
+        exec(instructions(folder).replace(old, new), names)
     return names

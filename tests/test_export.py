@@ -1,11 +1,9 @@
 """`fsdp-mt export`, judged by the libraries that it writes for."""
 
 import dataclasses
-import functools
 import re
 import shutil
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -87,11 +85,9 @@ def variant(model, path, options=(), tokens=(), symbols=None):
 def translate(kind, folder, pair, lines, stock):
     if kind == "fairseq":
         return stock(exports.with_fairseq, folder, pair, lines)
-    names = exports.with_python(folder)
-    if kind == "ctranslate2":  # which takes its limit with each request
-        search = functools.partial(names["translator"].translate_batch, max_decoding_length=96)
-        names["translator"] = SimpleNamespace(translate_batch=search)
-    else:
+    # Our limit on the length, which only a model that never ends reaches.
+    names = exports.with_python(folder, '"max_decoding_length": 1023', '"max_decoding_length": 96')
+    if kind == "hf":
         names["model"].generation_config.max_length = 98
     return names["translate"](lines, *pair, beam=1)
 

@@ -21,11 +21,14 @@ def export(
     source = describe(task, model, pairs, task_state)
     target = _target(kind, source, out, int8)
     if reasons := list(target.obstacles()):
-        raise ExportError("\n".join([f"{paths[0]} can't be exported as {kind}.", *reasons]))
+        refusal = f"{paths[0]} can't be exported as {kind}. Choose another --format."
+        raise ExportError("\n".join([refusal, *reasons]))
     samples = take_samples(source, task, model)
     with drafted(out, overwrite=False) as (draft, _):
         target.write(draft)
         (draft / "README.md").write_text(target.instructions(), encoding="utf-8")
+        model.to("meta")  # the check needs the memory, and only the samples
+        source.weights.clear()
         return check(target, draft, samples)
 
 

@@ -37,6 +37,8 @@ def take_samples(source: Source, task: FsdpTranslationTask, model: Any) -> list[
     for text, pair in zip(texts, itertools.cycle(pairs)):
         while len(pieces := source.split(text)) > room:
             text = text[:-1].rstrip()
+        if not pieces:  # its first character alone is too long
+            continue
         search = {"beam": 1, "max_len_b": _LONGEST_TRANSLATION}
         direction = task.for_direction(pair)
         job, (before, after, start) = Job(direction, [text], model, search), watch(direction)

@@ -35,6 +35,13 @@ def describe(
             f"The model is a {type(model).__name__}. Only fsdp_transformer and fairseq's "
             "transformer can be exported."
         )
+    if any(
+        len(each.indices) < len(each) for each in (task.source_dictionary, task.target_dictionary)
+    ):
+        raise ExportError(
+            "The model's dictionary lists a symbol twice, with #fairseq:overwrite. An export needs "
+            "a name of its own for each row."
+        )
     options = {
         name: value.value if isinstance(value, Enum) else value
         for name, value in flatten(dataclasses.asdict(model.cfg)).items()

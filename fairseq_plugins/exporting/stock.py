@@ -40,6 +40,9 @@ fairseq-interactive . --path {model} --task {task} -s {source} -t {target} \\
     {flags}
 ```
 
+The `D-` lines leave pieces that spell a rare character in bytes, like `<0xE2>`, as they are. To
+join those, decode the `H-` lines with sentencepiece.
+
 `fsdp-mt translate` and `fsdp-mt evaluate` take this folder too.
 """
 
@@ -58,7 +61,7 @@ class FairseqTarget(Target):
     def obstacles(self) -> Iterator[str]:
         if self._settings["keep_source_eos"]:
             yield (
-                f"Its sources end with both </s> and a language token, as mBART-25's do, and "
+                "Its sources end with both </s> and a language token, as mBART-25's do, and "
                 f"fairseq's task {_TASK} can't feed that."
             )
 

@@ -34,6 +34,7 @@ translator = ctranslate2.Translator(".")
 
 def translate(lines, source="{source}", target="{target}", beam={beam}):
     batch = [[{framed}] for line in lines]
+    search = {{"beam_size": beam, "max_decoding_length": {longest}}}
     found = translator.translate_batch(batch, {options})
     return [{join}(each.hypotheses[0]{text}) for each in found]
 ```
@@ -112,7 +113,7 @@ class Ct2Target(Target):
     def instructions(self) -> str:
         source, framing = self.source, self.source.framing
         fields = {"imports": "import ctranslate2", "subwords": "", "join": '" ".join'}
-        pieces, options, text = "*line.split()", "beam_size=beam", ""
+        pieces, options, text = "*line.split()", "**search", ""
         if source.subwords:
             pieces, fields["join"] = "*subwords.encode(line, out_type=str)", "subwords.decode"
             fields["imports"] += "\nimport sentencepiece"
@@ -128,6 +129,7 @@ class Ct2Target(Target):
             **source.pairs[0]._asdict(),
             pairs=source.trained_on,
             beam=BEAM,
+            longest=len(source.positions["decoder"]) - 1,
             framed=", ".join([*map(as_code, framing.before), pieces, *map(as_code, framing.after)]),
             options=options,
             text=text,

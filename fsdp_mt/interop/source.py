@@ -21,6 +21,7 @@ _FAIRSEQ_ONLY = (
     "cross_self_attention",
     "no_cross_attention",
     "quant_noise_pq",
+    "quant_noise_scalar",
 )
 
 
@@ -38,7 +39,7 @@ class Framing(NamedTuple):
 @dataclass(frozen=True)
 class Source:
     options: Mapping[str, Any]  # all of the stock Transformer's, by their flat names
-    weights: Mapping[str, Tensor]
+    weights: dict[str, Tensor]
     positions: Mapping[str, Tensor]  # what the encoder and the decoder add: (length, embed_dim)
     task_state: Mapping[str, Any]  # as in docs/formats.md
     subwords: Subwords | None
