@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from fairseq.data import Dictionary
+from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoint_files import read_checkpoint
 from fairseq_plugins.checkpoints.stored_config import stored_options
@@ -149,6 +150,11 @@ def test_data_with_another_vocabulary_is_refused(model, bulgarian, tmp_path):
         check_run(parse(finetune(tmp_path / "data", model, tmp_path)))
 
 
+def test_fairseqs_own_trainer_is_refused_new_rows(model, extended, tmp_path):
+    with pytest.raises(OptionError, match="--amp can't add languages"):
+        check_run(parse(finetune(extended, model, tmp_path, "--amp")))
+
+
 def test_stock_fairseqs_languages_dont_move_in_silence(data, ranks, tmp_path):
     stock_task = "--task translation_multi_simple_epoch --max-update 1"
     ranks(1).run(train, flags(data, tmp_path / "old", PLUGIN, OURS, stock_task))
@@ -188,6 +194,18 @@ def test_overrides_that_contradict_the_model_are_refused(override, message, mode
         )
 
 
+def test_a_config_of_plain_hydra_gets_the_model_at_launch(model, prepared):
+    overrides = [f"task.data={prepared}", f"checkpoint.finetune_from_model={model}"]
+    cfg = compose_recipe(RECIPE, [*overrides, "common.cpu=true"])
+    cfg.model = {"dropout": 0.3, "share_all_embeddings": None}
+    cfg.task = {"_name": "fsdp_translation", "data": str(prepared)}
+    OmegaConf.set_struct(cfg, True)
+    check_run(cfg)
+    assert (cfg.model.dropout, cfg.model.activation_fn) == (0.3, "gelu")
+    assert cfg.model.share_all_embeddings
+    assert (cfg.task.lang_tok_style, cfg.task.decoder_langtok) == ("mbart", True)
+
+
 def test_the_recipe_asks_for_a_model(prepared):
     with pytest.raises(OptionError, match=r"Add checkpoint\.finetune_from_model=MODEL"):
         compose_recipe(RECIPE, [f"task.data={prepared}"])
@@ -203,6 +221,11 @@ def nllb(tmp_path_factory):
 def test_another_name_of_a_known_language_is_refused(nllb, bulgarian, tmp_path):
     with pytest.raises(SystemExit, match="The model calls en eng_Latn"):
         fsdp_mt(f"{bulgarian} --model {nllb} --out {tmp_path}/data")
+
+
+def test_a_folder_of_transformers_is_sent_to_import(nllb, bulgarian, tmp_path):
+    with pytest.raises(SystemExit, match="Run `fsdp-mt import`"):
+        fsdp_mt(f"{bulgarian} --model {nllb.parent}/hf --out {tmp_path}/data")
 
 
 def test_an_import_is_planned_finetuned_and_evaluated(nllb, bulgarian, tmp_path, capsys):

@@ -349,6 +349,8 @@ def test_import_then_export_gives_fairseq_its_model_back(name, fairseq_folder, s
 def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path):
     folder = fairseq_folder("m2m")
     source = moved(folder, tmp_path)
+    edited = source / "data_dict.128k.txt"  # as an editor on Windows leaves it
+    edited.write_bytes(b"\xef\xbb\xbf" + edited.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     fsdp_mt(f"import {source} --dict {source}/data_dict.128k.txt --out {tmp_path}/model")
     symbols = assert_as_in_stock_fairseq(tmp_path / "model", folder, ("en", "de"), stock)
     assert symbols[-11:] == [*M2M_TAIL[:3], *(f"madeupword000{n}" for n in range(8))]

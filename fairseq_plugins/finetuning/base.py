@@ -22,6 +22,8 @@ class Base(NamedTuple):
 
 def open_base(model: Path, trust: bool) -> Base:
     """Reads no weights, and leaves the checksums to whoever does."""
+    if (model / "config.json").is_file():
+        raise CheckpointError(f"{model} is a model of transformers. Run `fsdp-mt import` on it.")
     path = find_checkpoint(model)
     state = open_checkpoint(path, share=None, trust=trust)
     disarm(state, path)

@@ -63,7 +63,7 @@ def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None)
         keys = [(key.split(".", 1), value) for key, value in (pending or {}).items()]
         return values | {parts[-1]: value for parts, value in keys if parts[0] == name}
 
-    if not isinstance(cfg.model, DictConfig) or cfg.model.get("_name"):
+    if not isinstance(cfg.model, DictConfig) or ("_name" in cfg.model and cfg.model._name):
         return
     saving = argparse.Namespace(**node("checkpoint"))
     if saving.finetune_from_model == "???":
@@ -78,8 +78,12 @@ def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None)
             cfg.model = {"_name": name_of(base)} | architecture_of(base.options) | given
 
 
-def take_task(cfg: DictConfig) -> None:
-    """Fill in the `task` node, once the run's files are known to exist."""
+def take_task(cfg: DictConfig, stock_only_feature: str | None) -> None:
+    """Fill in the `task` node, once the run's files are known to exist.
+
+    Args:
+        stock_only_feature: the flag, if any, for which fairseq's own trainer loads the weights.
+    """
     saving = cfg.checkpoint
     if not saving.finetune_from_model or getattr(cfg.task, "_name", None) != _TASK:
         return
@@ -87,6 +91,10 @@ def take_task(cfg: DictConfig) -> None:
         base = base_of_run(saving, fsdp_options(cfg).trust_checkpoint)
     except CheckpointError:
         return  # it is stock fairseq's, and the run has the options; or loading reports its fault
-    take_languages(cfg.task, base)
-    if Path(saving.finetune_from_model).resolve() == base.path.parent.resolve():
-        saving.finetune_from_model = str(find_checkpoint(base.path.parent))  # for the stock trainer
+    adds_symbols = take_languages(cfg.task, base)
+    if stock_only_feature and adds_symbols:
+        raise OptionError(
+            f"A run with {stock_only_feature} can't add languages or pieces to a model. Drop it."
+        )
+    if stock_only_feature and Path(saving.finetune_from_model).is_dir():
+        saving.finetune_from_model = str(find_checkpoint(Path(saving.finetune_from_model)))

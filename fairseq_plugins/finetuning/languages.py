@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fairseq.data import Dictionary
+from fairseq.dataclass.utils import merge_with_parent
 from omegaconf import DictConfig, open_dict
 
 from fairseq_plugins.checkpoints.differences import vocabulary_differences, vocabulary_of
+from fairseq_plugins.checkpoints.stored_config import plain
 from fairseq_plugins.finetuning.base import Base
 from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
 from fairseq_plugins.tasks.language_settings import TOKEN_SETTINGS, stored_settings
@@ -30,28 +32,31 @@ def changed_tokens(base: Base, given: Mapping[str, Any]) -> Iterator[tuple[str, 
             yield name, now, then
 
 
-def take_languages(task: DictConfig, base: Base) -> None:
-    """Complete the `task` node of a run whose data exists."""
-    for name, now, then in changed_tokens(base, task):
+def take_languages(task: DictConfig, base: Base) -> bool:
+    """Complete the `task` node of a run whose data exists. Returns whether it adds symbols."""
+    given = plain(task)  # under plain Hydra, only what the recipe and the overrides have set
+    for name, now, then in changed_tokens(base, given):
         logger.warning("%s is %s, but the model was trained with %s.", flag(name), now, then)
     with open_dict(task):
         for name in (*TOKEN_SETTINGS, "langtoks_specs"):
-            if task.get(name) in (None, getattr(FsdpTranslationConfig, name)):
+            if given.get(name) in (None, getattr(FsdpTranslationConfig, name)):
                 task[name] = base.settings[name]
-        if task.get("langtoks") is None and _has_own_main_tokens(base.settings):
+        if given.get("langtoks") is None and _has_own_main_tokens(base.settings):
             task.langtoks = repr({"main": tuple(base.settings["langtoks"]["main"])})
 
-        args = to_stock_args(task)
+        args = to_stock_args(merge_with_parent(FsdpTranslationConfig(), task))
         folders = [Path(folder) for folder in args.data.split(os.pathsep)]
         found = {pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)}
         pairs = args.lang_pairs or sorted(map(str, found))
         if not pairs:
-            return  # the task says so
+            return False  # the task says so
         dictionary = folders[0] / f"dict.{pairs[0].split('-')[0]}.txt"
         dictionary = Path(args.fixed_dictionary or args.source_dict or dictionary)
-        task.extra_symbols = _missing_symbols(dictionary, base)
-        known = base.settings["langs"]
-        task.langs, task.lang_dict = [*known, *new_languages(_languages(args, pairs), known)], None
+        size, symbols = _checked_size(dictionary, base), base.task_state["source_symbols"]
+        added = new_languages(_languages(args, pairs), base.settings["langs"])
+        task.extra_symbols = symbols[size:]
+        task.langs, task.lang_dict = [*base.settings["langs"], *added], None
+    return bool(added) or size > len(symbols)
 
 
 def warn_of_moved_ids(state: Mapping[str, Any], task: Any) -> None:
@@ -87,8 +92,8 @@ def _languages(args: Namespace, pairs: list[str]) -> list[str]:
     return [*listed, *sorted({code for pair in (*pairs, *extra) for code in pair.split("-")})]
 
 
-def _missing_symbols(dictionary: Path, base: Base) -> list[str]:
-    """The model's symbols past the end of the data's. As far as both go, they must agree."""
+def _checked_size(dictionary: Path, base: Base) -> int:
+    """The number of the data's symbols. As far as the model's go too, they must agree."""
     ours, theirs = Dictionary.load(str(dictionary)).symbols, base.task_state["source_symbols"]
     for number, (here, there) in enumerate(zip(ours, theirs, strict=False)):
         if here != there:
@@ -97,4 +102,4 @@ def _missing_symbols(dictionary: Path, base: Base) -> list[str]:
                 f"the data and {there!r} in the model. Make the data with `fsdp-mt prepare "
                 "--model MODEL`."
             )
-    return theirs[len(ours) :]
+    return len(ours)

@@ -1,5 +1,6 @@
 """Finds the files that go with a checkpoint of stock fairseq, which holds none of them."""
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,9 +64,10 @@ def find_subword_model(folders: Sequence[Path]) -> Path | None:
 def read_dictionary(path: Path) -> Dictionary:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            return Dictionary.load(file)
+            return Dictionary.load(io.StringIO("".join(filter(str.strip, file))))
     except (RuntimeError, ValueError) as error:
-        raise DataError(f"{path} is not a fairseq dictionary: {str(error)[:200]}") from error
+        reason = " ".join(str(error).split())[:200]
+        raise DataError(f"{path} is not a fairseq dictionary: {reason}") from error
 
 
 def read_languages(given: str | Path) -> list[str]:

@@ -50,7 +50,7 @@ def check_run(cfg: Any) -> None:
     if problems := [problem for check in checks for problem in check(cfg)]:
         raise OptionError("\n".join(problems))
 
-    take_task(cfg)
+    take_task(cfg, stock_only_feature(cfg))
     if fsdp_options(cfg).recompute_policy:
         _set(cfg.model, "checkpoint_activations", True)
 

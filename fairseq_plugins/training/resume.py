@@ -51,7 +51,10 @@ def restore(
 ) -> _State:
     """Restore all but the position in the data, and return the checkpoint's extra state."""
     if not state.get("optimizer_history") or "train_iterator" not in state.get("extra_state", {}):
-        raise CheckpointError(f"{path} holds only weights. Give it to --finetune-from-model.")
+        raise CheckpointError(
+            f"{path} holds only weights. Give it to --finetune-from-model, with a --save-dir that "
+            "it is not in."
+        )
     restore_weights(trainer, state, path, is_new_run=reset_optimizer)
     extra = extra_state(state)
     position = extra["train_iterator"]
