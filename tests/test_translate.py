@@ -114,6 +114,19 @@ def test_confidence_intervals_are_those_of_the_sacrebleu_command(model, prepared
     assert row["signature"] == f"BLEU|{bleu['signature']} chrF2|{chrf['signature']}"
 
 
+def test_a_chosen_tokenizer_scores_as_the_sacrebleu_command(model, prepared, corpus, capsys):
+    outputs = Translator(model).translate((corpus / "test.en").read_text().splitlines(), EN_FR, 1)
+    scores = set()
+    for name in ("none", "char"):
+        main(f"evaluate {model} --data={prepared} --json --beam=1 --tokenize={name}".split())
+        command = f"sacrebleu {corpus}/test.fr -w 6 --score-only --tokenize {name}"
+        expected = float(run(command, stdin="\n".join(outputs) + "\n").stdout)
+        actual = json.loads(capsys.readouterr().out)["en-fr"]["bleu"]
+        assert actual == pytest.approx(expected, abs=1e-5)
+        scores.add(actual)
+    assert len(scores) == 2
+
+
 def test_zero_shot_directions_are_marked_and_stay_out_of_the_mean(model, prepared, corpus, capsys):
     command = ["evaluate", str(model), f"--data={prepared}", "--beam=1", "--zero-shot"]
     main([*command, "--json"])
