@@ -18,7 +18,7 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
 from fsdp_mt_cli.main import main
-from tests import published
+from tests import exports, published
 from tests.commands import run
 from tests.published import FAMILIES, SENTENCES
 from tests.runs import OURS, PLUGIN, SMALL, flags, parse, parse_flags, train
@@ -344,6 +344,37 @@ def test_import_then_export_gives_fairseq_its_model_back(name, fairseq_folder, s
     for first, second in zip(before, after, strict=True):
         torch.testing.assert_close(second[:2], first[:2])
         assert_near(second[2][..., : first[2].size(-1)], first[2], "there and back")
+
+
+@pytest.mark.parametrize("name", ["m2m", "mbart25"])
+def test_a_dictionary_that_lacks_pieces_keeps_its_splits_in_transformers(
+    name, fairseq_folder, tmp_path
+):
+    """Counted from text, it has "▁garden", but none of the pieces that BPE joins into that."""
+    source, pair = moved(fairseq_folder(name), tmp_path), STOCK[name][1]
+    lines, subwords = published.sentences(30), Subwords.load(source / "spm.128k.model")
+    unused = set(subwords.pieces()).difference(*subwords.encode(lines))
+    for path in source.glob("*dict*.txt"):
+        old = [line.split()[0] for line in path.read_text(encoding="utf-8").splitlines()]
+        write_dictionary(path, [f"madeupword{n}" if s in unused else s for n, s in enumerate(old)])
+    fsdp_mt(f"import {source} --out {tmp_path}/model")
+    command = f"export {tmp_path}/model --format hf --out {tmp_path}/hf"
+    if name == "mbart25":
+        assert "lacks some of its subword model's pieces" in refusal(command)
+        return
+
+    fsdp_mt(command)
+    ours, theirs = Translator(tmp_path / "model"), exports.with_python(tmp_path / "hf")
+    for line in (*lines, *SENTENCES):
+        assert [theirs["tokenizer"]("__en__", line).input_ids] == decode(ours, pair, line)[
+            0
+        ].tolist()
+    theirs["model"].generation_config.max_length = 98
+    wanted = ours.translate(lines[:3], Pair(*pair), beam=1)
+    assert theirs["translate"](lines[:3], *pair, beam=1) == wanted
+    fsdp_mt(f"import {tmp_path}/hf --out {tmp_path}/back")
+    before, after = (read_checkpoint(find_checkpoint(tmp_path / x)) for x in ("model", "back"))
+    assert after["task_state"] == before["task_state"]
 
 
 def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path):

@@ -16,8 +16,9 @@ from fsdp_mt.interop.source import SUBWORD_FILE
 
 def subwords_of(tokenizer: Any, source: str) -> Subwords | None:
     """None if it splits text at spaces."""
-    if hasattr(tokenizer, "sp_model"):
-        return Subwords(tokenizer.sp_model.serialized_model_proto())
+    for name in ("sp_model", "spm_source"):  # M2M-100's and Marian's
+        if hasattr(tokenizer, name):
+            return Subwords(getattr(tokenizer, name).serialized_model_proto())
     try:
         path = cached_file(source, SUBWORD_FILE)
     except OSError:

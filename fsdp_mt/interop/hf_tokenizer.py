@@ -29,6 +29,11 @@ class Pieces:
             if each.type in (kinds.NORMAL, kinds.USER_DEFINED)
         }
 
+    def are_among(self, symbols: Collection[str]) -> bool:
+        """Not so if a dictionary was counted from text. Pieces with a line break don't matter."""
+        missing = {*self.scores, *self.bytes}.difference(symbols)
+        return all({"\r", "\n"} & set(piece) for piece in missing)
+
     def obstacles(self) -> Iterator[str]:
         if self.kind not in ("unigram", "bpe"):
             yield f"Its sentencepiece model is of the type {self.kind}, and not unigram or bpe."

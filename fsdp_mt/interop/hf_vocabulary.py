@@ -6,6 +6,7 @@ So only a model that was imported with one of them can go back to it.
 
 import json
 import math
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ from fsdp_mt.interop.source import BOS, EOS, PAD, SUBWORD_FILE, UNK, Framing, So
 
 _GENERAL = "PreTrainedTokenizerFast"
 _M2M = "M2M100Tokenizer"
+# The general class splits only into pieces that have ids, and BPE reaches a piece only through its
+# parts. So a dictionary that lacks pieces takes this class, which runs sentencepiece itself.
+_MARIAN = "MarianTokenizer"
 # The classes that spell a language as its bare code, each with the kind of its pieces.
 _BARE = {"NllbTokenizer": "bpe", "MBartTokenizer": "unigram", "MBart50Tokenizer": "unigram"}
 _MASK = "<mask>"
@@ -38,7 +42,12 @@ class HfVocabulary:
 
     @property
     def has_src_lang(self) -> bool:
-        return self._class != _GENERAL
+        return self._class not in (_GENERAL, _MARIAN)
+
+    @property
+    def takes_token_first(self) -> bool:
+        """Whether the language's token is the first of the tokenizer's two texts."""
+        return self._class == _MARIAN
 
     @property
     def source_token(self) -> str | None:
@@ -52,17 +61,25 @@ class HfVocabulary:
             yield "Its source and target vocabularies differ, and M2M100 and mBART have one."
         if self._pieces:
             yield from self._pieces.obstacles()
+        if self._class == _MARIAN and self.framing.after != [EOS]:
+            yield (
+                "Its dictionary lacks some of its subword model's pieces, and no tokenizer that "
+                "allows for that ends a source with a language token."
+            )
 
     def _choose_class(self) -> str:
         source, pieces = self._source, self._pieces
         name = (source.task_state.get("hf_tokenizer") or "").removesuffix("Fast")
         framing = [[each.strip("_[]") for each in part] for part in source.framing[:2]]
         is_last = name == "MBartTokenizer"
-        if not pieces or framing != ([[], [EOS, "{source}"]] if is_last else [["{source}"], [EOS]]):
+        is_usual = framing == ([[], [EOS, "{source}"]] if is_last else [["{source}"], [EOS]])
+        if not pieces:
             return _GENERAL
-        if name == _M2M:
-            return name if self._m2m_languages() else _GENERAL
-        is_whole = not pieces.bytes and _MASK in source.source_symbols
+        if name == _M2M and is_usual and self._m2m_languages():
+            return name
+        if not pieces.are_among(source.source_symbols):
+            return _MARIAN
+        is_whole = is_usual and not pieces.bytes and _MASK in source.source_symbols
         return name if is_whole and _BARE.get(name) == pieces.kind else _GENERAL
 
     def _m2m_languages(self) -> str | None:
@@ -89,8 +106,14 @@ class HfVocabulary:
             return
 
         tokens = list(self._tokens.values())
-        tokenizer = build_tokenizer(self.symbols, self._pieces, tokens, self.framing.of(pair))
-        tokenizer.save(str(folder / "tokenizer.json"))
+        if self._class == _MARIAN:
+            tokens += [each for each in self.symbols if each.startswith("madeupword")]
+            _write_vocab(folder, self.symbols)
+            for side in ("source", "target"):
+                shutil.copyfile(folder / SUBWORD_FILE, folder / f"{side}.spm")
+        else:
+            tokenizer = build_tokenizer(self.symbols, self._pieces, tokens, self.framing.of(pair))
+            tokenizer.save(str(folder / "tokenizer.json"))
         config |= {
             "tokenizer_class": self._class,
             "model_input_names": ["input_ids", "attention_mask"],
@@ -107,8 +130,7 @@ class HfVocabulary:
 
     def _write_m2m(self, folder: Path, config: dict[str, Any]) -> None:
         tokens = list(self._tokens.values())
-        text = self.symbols[: self.symbols.index(tokens[0])]
-        _write_json(folder / "vocab.json", {symbol: number for number, symbol in enumerate(text)})
+        _write_vocab(folder, self.symbols[: self.symbols.index(tokens[0])])
         rows, pieces = str(folder / "vocab.json"), str(folder / SUBWORD_FILE)
         tokenizer = transformers.M2M100Tokenizer(
             rows, pieces, language_codes=self._m2m_languages(), **config
@@ -120,7 +142,9 @@ class HfVocabulary:
         if self.has_src_lang:
             tokenizer.src_lang = pair.source
         elif self.source_token:
-            return tokenizer(text, self.source_token.format(**pair._asdict()))["input_ids"]
+            token = self.source_token.format(**pair._asdict())
+            texts = (token, text) if self.takes_token_first else (text, token)
+            return tokenizer(*texts)["input_ids"]
         return tokenizer(text)["input_ids"]
 
     def are_alike(self, *splits: Sequence[int]) -> bool:
@@ -131,6 +155,10 @@ class HfVocabulary:
         scores = self._pieces.scores
         totals = (sum(scores.get(piece, 0) for piece in split) for split in (first, second))
         return math.isclose(*totals, abs_tol=1e-3)
+
+
+def _write_vocab(folder: Path, symbols: Sequence[str]) -> None:
+    _write_json(folder / "vocab.json", {symbol: number for number, symbol in enumerate(symbols)})
 
 
 def _write_json(path: Path, value: Any) -> None:

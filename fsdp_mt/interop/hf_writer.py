@@ -86,7 +86,8 @@ class HfTarget(Target):
         if vocabulary.has_src_lang:
             steps.append("tokenizer.src_lang = source")
         elif vocabulary.source_token:
-            texts += f", [{as_code(vocabulary.source_token)}] * len(lines)"
+            tokens = f"[{as_code(vocabulary.source_token)}] * len(lines)"
+            texts = f"{tokens}, lines" if vocabulary.takes_token_first else f"lines, {tokens}"
         steps.append(f'batch = tokenizer({texts}, padding=True, return_tensors="pt")')
         for name, symbol in zip(_START_OPTIONS, vocabulary.framing.start, strict=False):
             if symbol != EOS:
