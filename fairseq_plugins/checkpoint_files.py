@@ -110,6 +110,8 @@ def find_checkpoint(model: Path) -> Path:
     for name in ("checkpoint_best.pt", "checkpoint_last.pt", EXPORTED_MODEL):
         if (model / name).is_file():
             return model / name
+    if (model / "config.json").is_file() and not (model / "model.bin").exists():  # CTranslate2's
+        raise CheckpointError(f"{model} is a model of transformers. Run `fsdp-mt import` on it.")
     raise CheckpointError(
         f"{model} has neither checkpoint_best.pt nor checkpoint_last.pt. Name a checkpoint file, "
         "or the save directory of a run."

@@ -127,6 +127,22 @@ def test_it_resumes_after_the_model_is_gone(model, extended, ranks, tmp_path):
     assert (options["dropout"], options["checkpoint_activations"]) == (0.2, True)
 
 
+def test_a_run_is_refused_the_models_own_folder(model, prepared):
+    overrides = [f"checkpoint.{key}={model}" for key in ("finetune_from_model", "save_dir")]
+    with pytest.raises(OptionError, match="the run would save over it"):
+        compose_recipe(RECIPE, [f"task.data={prepared}", *overrides])
+    with pytest.raises(OptionError, match="the run would save over it"):
+        check_run(parse(flags(prepared, model, PLUGIN, OURS, f"--finetune-from-model {model}")))
+
+
+def test_another_run_in_the_save_directory_is_pointed_out(model, prepared, ranks, tmp_path, caplog):
+    ranks(1).run(train, finetune(prepared, model, tmp_path / "run"))
+    check_run(parse(finetune(prepared, model, tmp_path / "run")))
+    assert "is resumed" not in caplog.text
+    check_run(parse(finetune(prepared, tmp_path / "other", tmp_path / "run")))
+    assert f"is resumed, though it wasn't finetuned from {tmp_path}/other" in caplog.text
+
+
 def test_older_data_leaves_the_model_its_new_language(model, extended, prepared, ranks, tmp_path):
     ranks(1).run(train, finetune(extended, model, tmp_path / "first"))
     ranks(1).run(train, finetune(prepared, tmp_path / "first", tmp_path / "second"))
@@ -224,8 +240,9 @@ def test_another_name_of_a_known_language_is_refused(nllb, bulgarian, tmp_path):
 
 
 def test_a_folder_of_transformers_is_sent_to_import(nllb, bulgarian, tmp_path):
-    with pytest.raises(SystemExit, match="Run `fsdp-mt import`"):
-        fsdp_mt(f"{bulgarian} --model {nllb.parent}/hf --out {tmp_path}/data")
+    for command in (f"{bulgarian} --model", "export --format ctranslate2"):
+        with pytest.raises(SystemExit, match="Run `fsdp-mt import`"):
+            fsdp_mt(f"{command} {nllb.parent}/hf --out {tmp_path}/out")
 
 
 def test_an_import_is_planned_finetuned_and_evaluated(nllb, bulgarian, tmp_path, capsys):

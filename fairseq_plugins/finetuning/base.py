@@ -10,7 +10,7 @@ from fairseq_plugins.checkpoints.stored_config import disarm, stored_options
 from fairseq_plugins.models.flat_options import flatten
 from fairseq_plugins.tasks.language_settings import stored_settings
 from fsdp_mt.corpus.options import TrainedVocabulary
-from fsdp_mt.errors import CheckpointError
+from fsdp_mt.errors import CheckpointError, OptionError
 
 
 class Base(NamedTuple):
@@ -18,12 +18,11 @@ class Base(NamedTuple):
     options: dict[str, Any]  # of the architecture, flat
     settings: dict[str, Any]  # of the languages
     task_state: dict[str, Any]
+    origin: str | None  # the model that it was finetuned from in turn, as its run named it
 
 
 def open_base(model: Path, trust: bool) -> Base:
     """Reads no weights, and leaves the checksums to whoever does."""
-    if (model / "config.json").is_file():
-        raise CheckpointError(f"{model} is a model of transformers. Run `fsdp-mt import` on it.")
     path = find_checkpoint(model)
     state = open_checkpoint(path, share=None, trust=trust)
     disarm(state, path)
@@ -33,7 +32,8 @@ def open_base(model: Path, trust: bool) -> Base:
             "fsdp_translation. Convert it with `fsdp-mt import` first."
         )
     options = flatten(stored_options(state, "model"))
-    return Base(path, options, stored_settings(state), state["task_state"])
+    origin = stored_options(state, "checkpoint").get("finetune_from_model")
+    return Base(path, options, stored_settings(state), state["task_state"], origin)
 
 
 def base_of_run(saving: Any, trust: bool) -> Base:
@@ -43,6 +43,11 @@ def base_of_run(saving: Any, trust: bool) -> Base:
         saving: the `checkpoint` node of its config.
     """
     folder = SaveDir(saving)
+    if folder.path.resolve() == Path(saving.finetune_from_model).resolve():
+        raise OptionError(
+            f"{folder.path} is the model to finetune, and the run would save over it. Choose "
+            "another --save-dir (checkpoint.save_dir in a recipe)."
+        )
     for path in sorted(folder.checkpoints(), key=folder.last.__ne__):
         with contextlib.suppress(CheckpointError):  # resuming reports it
             return open_base(path, trust)
@@ -51,7 +56,7 @@ def base_of_run(saving: Any, trust: bool) -> Base:
 
 def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:
     """What `prepare --model` builds on."""
-    path, _, settings, state = open_base(model, trust)
+    path, _, settings, state, _ = open_base(model, trust)
     if state["subword_model"] is None or state["source_symbols"] != state["target_symbols"]:
         lack = "subword model" if state["subword_model"] is None else "joint dictionary"
         raise CheckpointError(

@@ -4,6 +4,7 @@ Only a run that names no architecture gets the model's. The languages are always
 """
 
 import argparse
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from fairseq_plugins.checkpoint_files import find_checkpoint
+from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.finetuning.architecture import architecture_of, name_of, refuse_contradictions
 from fairseq_plugins.finetuning.base import base_of_run
 from fairseq_plugins.finetuning.languages import take_languages
 from fairseq_plugins.models.flat_options import flatten
 from fairseq_plugins.training.savers import fsdp_options
 from fsdp_mt.errors import CheckpointError, FsdpMtError, OptionError, describe
+
+logger = logging.getLogger(__name__)
 
 _TASK = "fsdp_translation"
 
@@ -91,10 +95,23 @@ def take_task(cfg: DictConfig, stock_only_feature: str | None) -> None:
         base = base_of_run(saving, fsdp_options(cfg).trust_checkpoint)
     except CheckpointError:
         return  # it is stock fairseq's, and the run has the options; or loading reports its fault
+    model = Path(saving.finetune_from_model)
+    is_resumed = base.path == SaveDir(saving).last
+    if is_resumed and not _is_within(base.origin, model):
+        logger.warning(
+            "%s is resumed, though it wasn't finetuned from %s. To start from that model, choose "
+            "another --save-dir (checkpoint.save_dir in a recipe).",
+            *(base.path, model),
+        )
     adds_symbols = take_languages(cfg.task, base)
     if stock_only_feature and adds_symbols:
         raise OptionError(
             f"A run with {stock_only_feature} can't add languages or pieces to a model. Drop it."
         )
-    if stock_only_feature and Path(saving.finetune_from_model).is_dir():
-        saving.finetune_from_model = str(find_checkpoint(Path(saving.finetune_from_model)))
+    if stock_only_feature and model.is_dir():
+        saving.finetune_from_model = str(find_checkpoint(model))
+
+
+def _is_within(origin: str | None, model: Path) -> bool:
+    """A run on fairseq's own trainer records a folder as the checkpoint in it."""
+    return origin is not None and Path(origin).resolve().is_relative_to(model.resolve())
