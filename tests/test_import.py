@@ -17,6 +17,7 @@ from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
+from fsdp_mt.interop.source import SPECIALS
 from fsdp_mt_cli.main import main
 from tests import exports, published
 from tests.commands import run
@@ -377,7 +378,7 @@ def test_a_dictionary_that_lacks_pieces_keeps_its_splits_in_transformers(
     assert after["task_state"] == before["task_state"]
 
 
-def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path):
+def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tmp_path, caplog):
     folder = fairseq_folder("m2m")
     source = moved(folder, tmp_path)
     edited = source / "data_dict.128k.txt"  # as an editor on Windows leaves it
@@ -385,6 +386,34 @@ def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tm
     fsdp_mt(f"import {source} --dict {source}/data_dict.128k.txt --out {tmp_path}/model")
     symbols = assert_as_in_stock_fairseq(tmp_path / "model", folder, ("en", "de"), stock)
     assert symbols[-11:] == [*M2M_TAIL[:3], *(f"madeupword000{n}" for n in range(8))]
+    assert caplog.text.count("leave 8 of the model's rows over") == 1
+
+
+@pytest.mark.parametrize("options", ["", "--langs en,de", "--langs en-de"])
+def test_a_direction_that_the_run_didnt_record_is_found(options, fairseq_folder, stock, tmp_path):
+    """Without -s and -t, fairseq takes it from the names of the data's files."""
+    folder, data = fairseq_folder("bilingual"), tmp_path / "data"
+    forgotten = {"source_lang": None, "target_lang": None, "data": str(data)}
+    source = moved(folder, tmp_path, lambda state: vars(state["args"]).update(forgotten))
+    if not options:
+        assert "Give --langs as SOURCE,TARGET" in refusal(f"import {source} --out {tmp_path}/model")
+        data.mkdir()
+        (data / "train.en-de.de.idx").touch()
+    fsdp_mt(f"import {source} {options} --out {tmp_path}/model")
+    assert Translator(tmp_path / "model").pairs == [Pair("en", "de")]
+    assert_as_in_stock_fairseq(tmp_path / "model", folder, ("en", "de"), stock)
+
+
+def test_special_symbols_that_a_dictionary_repeats_keep_their_ids(fairseq_folder, tmp_path):
+    """As in one that was made of all of a sentencepiece model's pieces."""
+    source = moved(fairseq_folder("nllb"), tmp_path)
+    lines = (source / "dictionary.txt").read_text(encoding="utf-8").splitlines(keepends=True)
+    lines[:3] = (f"{symbol} 1 #fairseq:overwrite\n" for symbol in ("<unk>", "<s>", "</s>"))
+    (source / "dictionary.txt").write_text("".join(lines), encoding="utf-8")
+    fsdp_mt(f"import {source} --out {tmp_path}/model")
+    fsdp_mt(f"export {tmp_path}/model --format fairseq --out {tmp_path}/back")
+    symbols = read_checkpoint(tmp_path / "back" / "model.pt")["task_state"]["source_symbols"]
+    assert symbols[:7] == [*SPECIALS, *(f"madeupword000{n}" for n in range(3))]
 
 
 def test_an_old_file_of_an_unknown_size_is_read(fairseq_folder, stock, tmp_path):
@@ -431,6 +460,7 @@ def test_the_stock_task_refuses_a_model_that_it_would_misfeed(fairseq_folder, tm
         ("nllb", "", "--langs nowhere.txt", "neither a list of different languages"),
         ("mbart50", "ML50_langs.txt", "", "Give --langs"),
         ("bilingual", "", "--dict {source}/dict.en.txt", "rows, but"),
+        ("bilingual", "dict.en.txt", "", "has dict.de.txt, but no dict.en.txt"),
     ],
 )
 def test_files_that_dont_fit_are_refused(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fairseq.data import Dictionary
 
 from fairseq_plugins.checkpoint_files import find_checkpoint
+from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.errors import CheckpointError, DataError
 
 # As they were published. M2M-100's data_dict.128k.txt is the start of its model_dict.128k.txt.
@@ -35,22 +36,43 @@ def places(checkpoint: Path, task: dict[str, Any]) -> list[Path]:
     return [checkpoint.parent, *filter(os.path.isdir, folders)]
 
 
+def find_direction(folders: Sequence[Path]) -> list[str]:
+    """That of the training data, which a bilingual run takes without recording it."""
+    for folder in folders:
+        if len(pairs := binarized_pairs(folder, "train")) == 1:
+            return list(*pairs)
+    return []
+
+
 def find_named(name: str | None, folders: Sequence[Path]) -> Path | None:
     """The file of a stored option, which may have been moved along with the checkpoint."""
     candidates = [*(folder / Path(name).name for folder in folders), Path(name)] if name else []
     return next(filter(os.path.isfile, candidates), None)
 
 
-def find_dictionary(task: dict[str, Any], side: str, folders: Sequence[Path]) -> Path:
-    language = task.get(f"{side}_lang")
-    if not language and (pairs := task.get("lang_pairs")):
-        first = pairs.split(",")[0] if isinstance(pairs, str) else pairs[0]
-        language = first.split("-")[0 if side == "source" else -1]
-    named = task.get("fixed_dictionary") or task.get(f"{side}_dict")
+def find_dictionaries(
+    task: dict[str, Any], pair: Sequence[str], folders: Sequence[Path], may_differ: bool
+) -> list[Path]:
+    """The source's and the target's. If they may differ, neither stands in for the other."""
+    names = [f"dict.{code}.txt" for code in pair] or ["dict.txt"]
+    paths = [
+        _find_dictionary(task.get("fixed_dictionary") or task.get(f"{side}_dict"), name, folders)
+        for side, name in (("source", names[0]), ("target", names[-1]))
+    ]
+    for name, path in zip(names, paths, strict=False):
+        if may_differ and path.name in {*names} - {name}:
+            raise CheckpointError(
+                f"{path.parent} has {path.name}, but no {name}. Name both with --dict, or one if "
+                "they are the same."
+            )
+    return paths
+
+
+def _find_dictionary(named: str | None, usual: str, folders: Sequence[Path]) -> Path:
     if path := find_named(named, folders):
         return path
     for folder in folders:
-        for pattern in (_DICTIONARIES[0], f"dict.{language}.txt", *_DICTIONARIES[1:]):
+        for pattern in (_DICTIONARIES[0], usual, *_DICTIONARIES[1:]):
             if path := _only(sorted(folder.glob(pattern)), "--dict"):
                 return path
     raise CheckpointError(f"There is no dictionary in {folders[0]}. Name it with --dict.")
@@ -70,15 +92,16 @@ def read_dictionary(path: Path) -> Dictionary:
         raise DataError(f"{path} is not a fairseq dictionary: {reason}") from error
 
 
-def read_languages(given: str | Path) -> list[str]:
-    """Those of a list in its order, or those of a list of pairs in the order of the alphabet."""
+def read_languages(given: str | Path, sort: bool = True) -> list[str]:
+    """Those of a list in its order. Those of a list of pairs are sorted, as by fairseq's task."""
     try:
         text = Path(given).read_text(encoding="utf-8-sig") if os.path.isfile(given) else str(given)
     except UnicodeError as error:
         raise DataError(f"{given} is not a list of languages in UTF-8.") from error
     items = text.replace(",", " ").split()
     if any("-" in item for item in items):
-        items = sorted({code for item in items for code in item.split("-")})
+        items = list(dict.fromkeys(code for item in items for code in item.split("-")))
+        items = sorted(items) if sort else items
     if len(set(items)) < max(2, len(items)) or not all(map(str.isidentifier, items)):
         raise DataError(
             f"{given} is neither a list of different languages, like en,de, nor a file of one."

@@ -53,21 +53,35 @@ def read_vocabulary(
 
     task = stored_options(state, "task")
     folders = stock_files.places(path, task)
-    paths = given.dictionaries or [
-        stock_files.find_dictionary(task, side, folders) for side in ("source", "target")
-    ]
-    dictionaries = [stock_files.read_dictionary(each) for each in (paths[0], paths[-1])]
     settings = settings or _settings_of_other_task(task, path)
-    settings["langs"] = _languages(task, settings, given, dictionaries[1], folders)
-    if task.get("source_lang") and task.get("target_lang"):
-        directions = ["{source_lang}-{target_lang}".format(**task)]
-    if "decoder_langtok" not in settings:
+    codes = [task.get("source_lang"), task.get("target_lang")]
+    pair = list(map(str, codes)) if all(codes) else []
+    directions = ["-".join(pair)] if pair else directions
+    if is_bilingual := "decoder_langtok" not in settings:
+        pair = pair or stock_files.find_direction(folders)
+        settings["langs"] = _two_languages(pair, given)
         directions = ["-".join(settings["langs"])]
+    pair = pair or (directions[0].split("-") if directions else [])
+    is_tied = bool(stored_options(state, "model").get("share_all_embeddings"))
+    paths = given.dictionaries or stock_files.find_dictionaries(
+        task, pair, folders, may_differ=is_bilingual and not is_tied
+    )
+    dictionaries = [stock_files.read_dictionary(each) for each in (paths[0], paths[-1])]
+    if not is_bilingual:
+        settings["langs"] = _languages(task, settings, given, dictionaries[1], folders)
     known = set(settings["langs"])
-    source, target = (
+    sides = [
         _symbols(*each, settings, task)
         for each in zip(dictionaries, (paths[0], paths[-1]), rows, strict=True)
-    )
+    ]
+    if spare := max(side.count(None) for side in sides):
+        logger.warning(
+            "The dictionary and the languages leave %d of the model's rows over. They are kept as "
+            "padding, of which M2M-100 has 8 and NLLB 3. If a file is incomplete instead, the "
+            "model will translate wrongly.",
+            spare,
+        )
+    source, target = map(name_rows, sides)
     spm = given.subword_model or stock_files.find_subword_model(folders)
     notes = [f"Dictionary: {' and '.join(dict.fromkeys(map(str, paths)))}"]
     notes.append(f"Subword model: {spm or 'none, so text must be tokenized. --spm names one'}")
@@ -85,14 +99,22 @@ def read_vocabulary(
 def _settings_of_other_task(task: _Options, path: Path) -> _Options:
     name = task.get("task") or task.get("_name") or "translation"
     if name == "translation":
-        pair = [task.get("source_lang"), task.get("target_lang")]
-        return {"langs": pair} if all(pair) else {}
+        return {}
     if name in _MBART_TASKS and task.get("add_lang_token", True) and not task.get("prepend_bos"):
         return _MBART_25 | ({"langs": task["langs"].split(",")} if task.get("langs") else {})
     raise CheckpointError(
         f"{path} was trained with the task {name}, in a way that fsdp_translation can't feed it. "
         "Models of translation, translation_multi_simple_epoch and mBART's tasks can be imported."
     )
+
+
+def _two_languages(own: list[str], given: Companions) -> list[str]:
+    languages = stock_files.read_languages(given.languages, sort=False) if given.languages else own
+    if len(languages) != 2:
+        raise OptionError("The model is bilingual. Give --langs as SOURCE,TARGET.")
+    if own and languages != own:
+        logger.warning("--langs is not the model's own direction, which is %s.", ",".join(own))
+    return languages
 
 
 def _languages(
@@ -107,7 +129,7 @@ def _languages(
         stored = stock_files.read_languages(listing)
     pattern = _TOKENS[settings.get("lang_tok_style", "multilingual")]
     matches = filter(None, map(pattern.fullmatch, dictionary.symbols))
-    listed = [match[1] for match in matches if "decoder_langtok" in settings]
+    listed = [match[1] for match in matches]
     languages = stock_files.read_languages(given.languages) if given.languages else stored or []
     if stored and languages != stored and not listed:
         logger.warning("--langs is not the checkpoint's own list, which is %s.", ",".join(stored))
@@ -115,14 +137,13 @@ def _languages(
         raise CheckpointError(
             "The checkpoint doesn't list its languages. Give --langs, in the order of their tokens."
         )
-    if "decoder_langtok" not in settings and len(languages) != 2:
-        raise OptionError("The model is bilingual. Give --langs as SOURCE,TARGET.")
     return list(dict.fromkeys([*listed, *languages]))
 
 
 def _symbols(
     dictionary: Dictionary, path: Path, rows: int, settings: _Options, task: _Options
-) -> list[str]:
+) -> list[str | None]:
+    """Of each row, or None for one that is left over."""
     size = len(dictionary)
     if "decoder_langtok" in settings:
         style = settings.get("lang_tok_style", "multilingual")
@@ -136,7 +157,7 @@ def _symbols(
             f"The model has {rows:,} rows, but {path} makes {size:,} symbols, and its task adds "
             f"{len(symbols) - size}. Name the model's own files with --dict and --langs."
         )
-    return name_rows(symbols + [None] * (rows - len(symbols)))
+    return symbols + [None] * (rows - len(symbols))
 
 
 def _subwords(path: Path, symbols: Sequence[str]) -> bytes:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fsdp_mt.interop.source import SPECIALS
+
 
 @dataclass(frozen=True)
 class Published:
@@ -23,6 +25,8 @@ class Published:
 def name_rows(symbols: Sequence[str | None]) -> list[str]:
     """A name of its own for each row. Those that no text can reach get fairseq's for padding."""
     last = {symbol: row for row, symbol in enumerate(symbols)}
+    # fairseq keeps to the first rows of these, even if its dictionary lists them again.
+    last |= {symbol: row for row, symbol in enumerate(SPECIALS)}
     padding = (f"madeupword{number:04}" for number in itertools.count())
     free = (name for name in padding if name not in last)
     return [
