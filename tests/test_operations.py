@@ -43,12 +43,13 @@ class TestInEachPrecision:
     def test_linear(self, device, dtype):
         assert_matches(linear, F.linear, [(3, 5, 16), (7, 16), (7,)], device, dtype)
 
-    def test_attention(self, device, dtype):
-        hidden = torch.tensor([[True, False, False, False], [False] * 4])[:, None, None]
+    @pytest.mark.parametrize("keys", [4, 40])
+    def test_attention(self, keys, device, dtype):
+        hidden = (torch.arange(keys) < torch.tensor([[1], [0]]))[:, None, None]
         assert_matches(
             lambda q, k, v: attend(q, k, v, attention_bias(hidden.to(device), dtype), 0),
             lambda q, k, v: F.scaled_dot_product_attention(q, k, v, ~hidden),
-            [(2, 3, 5, 8), (2, 3, 4, 8), (2, 3, 4, 8)],
+            [(2, 3, 5, 8), (2, 3, keys, 8), (2, 3, keys, 8)],
             device,
             dtype,
         )

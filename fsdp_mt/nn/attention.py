@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import widen
 
+# On a CPU, torch's 16-bit softmax is ten times slower along rows that don't fill a vector register.
+_SHORT_ROW = 32
+
 
 def attention_bias(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An additive mask from a boolean one that is True where a key must not be seen.
@@ -22,8 +25,17 @@ def attention_weights(
     """How much each query attends to each key: (batch, heads, queries, keys)."""
     scores = widen(query) @ widen(key).transpose(-1, -2)
     scale = query.size(-1) ** -0.5
-    scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
-    return scores.softmax(dim=-1)
+    if scores.is_cpu and scores.itemsize == 2 and scores.size(-1) < _SHORT_ROW:
+        bias = None if bias is None else bias.movedim(-1, 0).contiguous()
+        by_key = _softmax(scores.movedim(-1, 0).contiguous(), scale, bias, dim=0)
+        return by_key.movedim(0, -1).contiguous()
+    return _softmax(scores, scale, bias, dim=-1)
+
+
+def _softmax(
+    scores: torch.Tensor, scale: float, bias: torch.Tensor | None, dim: int
+) -> torch.Tensor:
+    return (scores * scale if bias is None else torch.add(bias, scores, alpha=scale)).softmax(dim)
 
 
 def attend(
@@ -33,7 +45,7 @@ def attend(
     bias: torch.Tensor | None,
     dropout_p: float,
 ) -> torch.Tensor:
-    """Attention over (batch, heads, length, head_dim) tensors.
+    """Attention over (batch, heads, length, head_dim) tensors, with a bias of four dimensions.
 
     On CPU, torch's kernel is the faster one only in fp32 without dropout (docs/performance.md).
     """
