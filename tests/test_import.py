@@ -213,6 +213,21 @@ def edit_weights(change):
     return edit
 
 
+def overwrite(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def no_tokenizer(folder):
+    for path in [*folder.glob("tokenizer*"), *folder.glob("*.model")]:
+        path.unlink()
+
+
+def empty_tokenizer(folder):
+    """What transformers loads from such a folder, and a training script then saves."""
+    no_tokenizer(folder)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
 def another_subword_model(folder):
     published.train_subwords(folder / "sentencepiece.bpe.model", "char")
 
@@ -223,7 +238,11 @@ def another_subword_model(folder):
         ("nllb", edit_json("config.json", model_type="marian"), "type is marian"),
         ("nllb", edit_json("tokenizer_config.json", legacy_behaviour=True), "legacy_behaviour"),
         ("nllb", another_subword_model, "failed its check"),
-        ("m2m", lambda folder: (folder / "vocab.json").write_text("{"), "transformers can't load"),
+        ("m2m", overwrite("vocab.json", "{"), "vocab.json is not valid JSON"),
+        ("m2m", overwrite("model.safetensors", "version https://git-lfs"), "tensors is only a"),
+        ("nllb", overwrite("sentencepiece.bpe.model", ""), "model. Fetch it again"),
+        ("mbart50", no_tokenizer, "has no tokenizer"),
+        ("mbart50", empty_tokenizer, "has no token for 95 of the model's 126 rows"),
         ("m2m", edit_weights(lambda w: w.pop("model.decoder.layer_norm.bias")), "lacks 1 weights"),
         ("mbart50", edit_weights(lambda w: w["final_logits_bias"].fill_(1)), "is not zero"),
     ],

@@ -1,7 +1,9 @@
 """Reads a model of transformers. Its ids and language tokens are those that its tokenizer uses."""
 
+import json
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +14,12 @@ from fsdp_mt.interop.hf_languages import ExportedLanguages, HfLanguages
 from fsdp_mt.interop.hf_layout import from_hf_config, from_hf_weights
 from fsdp_mt.interop.hf_subwords import subwords_of
 from fsdp_mt.interop.published import Published, name_rows
-from fsdp_mt.interop.source import SPECIALS
+from fsdp_mt.interop.source import SPECIALS, SUBWORD_FILE
 
 logger = logging.getLogger(__name__)
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", SUBWORD_FILE)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class HfModel:
@@ -24,6 +29,10 @@ class HfModel:
         self._source = source
         self._config = self._load(transformers.AutoConfig).to_dict()
         self._options = from_hf_config(self._config)
+        if Path(source).is_dir() and not any(Path(source, x).exists() for x in _VOCABULARIES):
+            raise CheckpointError(
+                f"{source} has no tokenizer. Add the model's own with `tokenizer.save_pretrained`."
+            )
         self._tokenizer = self._load(transformers.AutoTokenizer)
         self.is_general = "fsdp_mt" in self._tokenizer.init_kwargs
         self.languages = (
@@ -42,7 +51,8 @@ class HfModel:
             return auto.from_pretrained(self._source, trust_remote_code=False, **options)
         except Exception as error:  # each file's reader has errors of its own
             reason = " ".join(str(error).split()) or type(error).__name__
-            raise CheckpointError(f"transformers can't load {self._source}: {reason}") from error
+            lines = [f"transformers can't load {self._source}: {reason}", *_damage(self._source)]
+            raise CheckpointError("\n".join(lines)) from error
 
     def published(self) -> Published:
         symbols, subwords = self._symbols(), subwords_of(self._tokenizer, self._source)
@@ -67,7 +77,14 @@ class HfModel:
                 f"The vocabulary of {self._source} doesn't start with {', '.join(SPECIALS)}, as "
                 "fairseq's must."
             )
-        return name_rows([by_row.get(row) for row in range(self._config["vocab_size"])])
+        symbols = [by_row.get(row) for row in range(self._config["vocab_size"])]
+        # Where it finds no files, transformers makes a tokenizer of only the special tokens.
+        if (unnamed := symbols.count(None)) > len(symbols) / 4:
+            raise CheckpointError(
+                f"The tokenizer of {self._source} has no token for {unnamed:,} of the model's "
+                f"{len(symbols):,} rows. Save the model with its own tokenizer."
+            )
+        return name_rows(symbols)
 
     def _text_symbols(self) -> Iterator[tuple[int, str]]:
         tokenizer, rows = self._tokenizer, self._config["vocab_size"]
@@ -88,3 +105,17 @@ class HfModel:
                 )
             if symbol not in languages:
                 yield row, symbol
+
+
+def _damage(source: str) -> Iterator[str]:
+    """A sentence on each file that is at fault, as transformers' errors often name none."""
+    for path in sorted(filter(Path.is_file, Path(source).glob("*"))):
+        with path.open("rb") as file:
+            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+        if is_pointer:
+            yield f"{path} is only a pointer of Git LFS. Fetch the file with `git lfs pull`."
+        elif path.suffix == ".json":
+            try:
+                json.loads(path.read_text(encoding="utf-8"))
+            except ValueError:
+                yield f"{path} is not valid JSON."

@@ -10,7 +10,7 @@ from sentencepiece import sentencepiece_model_pb2
 from transformers.utils import cached_file
 
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.errors import CheckpointError
+from fsdp_mt.errors import CheckpointError, DataError
 from fsdp_mt.interop.source import SUBWORD_FILE
 
 
@@ -23,8 +23,12 @@ def subwords_of(tokenizer: Any, source: str) -> Subwords | None:
         path = cached_file(source, SUBWORD_FILE)
     except OSError:
         path = None
-    # Since version 5, transformers saves only tokenizer.json.
-    return Subwords.load(Path(path)) if path else _rebuild(tokenizer, source)
+    if not path:  # since version 5, transformers saves only tokenizer.json
+        return _rebuild(tokenizer, source)
+    try:
+        return Subwords.load(Path(path))
+    except DataError as error:
+        raise CheckpointError(f"{path} is not a sentencepiece model. Fetch it again.") from error
 
 
 def _rebuild(tokenizer: Any, source: str) -> Subwords | None:
