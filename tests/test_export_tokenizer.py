@@ -51,7 +51,8 @@ def test_ids_and_text_are_those_of_sentencepiece(kind, text):
         assert tokenizer.encode(line).ids == [ids["__zh_Hans__"], *wanted], line
         assert tokenizer.encode(line, "__pt_BR__").ids == [ids["__pt_BR__"], *wanted]
         extra = [ids["__pt_BR__"], ids["madeupword0000"]]
-        assert tokenizer.decode([*extra, *wanted]) == subwords.decode(pieces), line
+        output = [symbols[number] for number in wanted]  # with <unk>, as a model would give it
+        assert tokenizer.decode([*extra, *wanted]) == subwords.decode(output), line
 
 
 def test_a_model_without_subwords_has_words():
