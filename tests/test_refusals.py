@@ -4,7 +4,7 @@ import pytest
 
 from fairseq_plugins.training.checks import check_run
 from fsdp_mt.errors import OptionError
-from tests.commands import last_line, run
+from tests.commands import REPO, last_line, run
 from tests.runs import OURS, PLUGIN, SAVERS, flags, parse, refusal, train
 
 
@@ -76,6 +76,6 @@ def test_fp16_and_bf16_together(data, tmp_path):
 
 def test_an_unknown_recipe_gets_the_known_ones():
     process = run("fsdp-mt train huge", fails=True)
-    assert process.stderr.startswith(
-        "fsdp-mt: There is no recipe 'huge'. Choose multi30k, pipeline, tiny"
-    )
+    names = ", ".join(sorted(path.stem for path in (REPO / "recipes").glob("*.yaml")))
+    assert "pipeline, tiny" in names
+    assert process.stderr.startswith(f"fsdp-mt: There is no recipe 'huge'. Choose {names}, or ")
