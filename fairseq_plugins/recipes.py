@@ -189,6 +189,7 @@ def compose_sweep(recipe: Path, overrides: Sequence[str]) -> list[DictConfig]:
     runs = []
     for chosen in itertools.product(*map(_choices, overrides)):
         runs.append(compose_recipe(recipe, chosen))
+        sweeps.refuse_launchers(runs[-1])
         sweeps.set_apart(runs[-1], sweeps.run_name(recipe.stem, chosen, overrides))
     return runs
 
@@ -211,7 +212,11 @@ def train_sweep(runs: Sequence[DictConfig]) -> None:
     for cfg in runs:
         check_run(cfg)
     for number, cfg in enumerate(runs, 1):
-        print(f"Run {number} of {len(runs)}: {cfg.checkpoint.save_dir}", flush=True)
+        title = f"Run {number} of {len(runs)}: {cfg.checkpoint.save_dir}"
+        if sweeps.has_ended(cfg):
+            print(f"{title} has ended already", flush=True)
+            continue
+        print(title, flush=True)
         with sweeps.one_of_several():
             train(cfg)
 

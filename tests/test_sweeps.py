@@ -1,18 +1,22 @@
 """`--multirun`, in `fsdp-mt train` and in `fairseq-hydra-train`."""
 
+import logging
 import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from fairseq.logging import progress_bar
 from hydra.core.hydra_config import HydraConfig
 
 from fairseq_plugins import recipes
-from fairseq_plugins.training import launch, signals
+from fairseq_plugins.training import launch, signals, sweeps
 from fairseq_plugins.training.sweeps import run_name
 from fsdp_mt.errors import OptionError
+from fsdp_mt.sharding.runtime import trace
 from tests.commands import REPO, run
 from tests.compare import load
 
@@ -36,7 +40,7 @@ def test_runs_in_one_process_leave_nothing_to_each_other(here):
     run(
         f"fsdp-mt train tiny --multirun {SHORT} lr_scheduler.warmup_updates=1,900 "
         "memory=replicate,offload model.encoder_layers=1 model.decoder_layers=1 model.dropout=0 "
-        "common.log_file=log.txt"
+        "common.log_file=log.txt common.tensorboard_logdir=board"
     )
     folders = {path.name[:-9]: path for path in (here / "checkpoints").iterdir()}
     assert len(folders) == 4
@@ -44,7 +48,10 @@ def test_runs_in_one_process_leave_nothing_to_each_other(here):
     for name, folder in folders.items():
         assert updates(saved[name]) == 2
         assert (folder / "checkpoint_best.pt").exists()
-        assert (here / f"log_{folder.name}.txt").read_text().count("done training") == 1
+        assert len(list(here.glob(f"board/{folder.name}/valid/events.*"))) == 1
+    logs = [(here / f"log_{folder.name}.txt").read_text() for folder in folders.values()]
+    assert [log.count("done training") for log in logs] == [1] * 4
+    assert len({log.count("valid on") for log in logs}) == 1
     plain, offloaded = (saved[f"warmup_updates-900_memory-{m}"] for m in ("replicate", "offload"))
     assert (
         plain["extra_state"]["best"]
@@ -55,6 +62,30 @@ def test_runs_in_one_process_leave_nothing_to_each_other(here):
         for each in (offloaded, plain)
     ]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+
+
+def test_a_run_ends_its_trace_and_its_weights_and_biases_run(monkeypatch):
+    monkeypatch.setattr(progress_bar, "wandb", wandb := mock.Mock())
+    monkeypatch.setattr(trace, "level", logging.NOTSET)
+    with sweeps.one_of_several():
+        trace.setLevel(logging.DEBUG)
+    assert trace.level == logging.NOTSET
+    wandb.finish.assert_called_once_with()
+
+
+def test_the_same_command_trains_only_the_runs_that_have_not_ended(here, monkeypatch):
+    trained = []
+    monkeypatch.setattr(recipes, "train", lambda cfg: trained.append(cfg.common.seed))
+    more = ["checkpoint.patience=3", "common.seed=range(1,6)"]
+    runs = recipes.compose_sweep(TINY, [*SHORT.split(), *more])
+    paths = [Path(cfg.checkpoint.save_dir, "checkpoint_last.pt") for cfg in runs]
+    for path, (done, waited) in zip(paths, [(2, 0), (1, 3), (1, 2), (2, 0)], strict=False):
+        path.parent.mkdir(parents=True)
+        state = {"model": {}, "optimizer_history": [{"num_updates": done}]}
+        torch.save(state | {"extra_state": {"patience": {"num_runs": waited}}}, path)
+    os.truncate(paths[3], 100)
+    recipes.train_sweep(runs)
+    assert trained == [3, 4, 5]
 
 
 def test_plain_hydra_sweeps_with_spawned_ranks(here):
@@ -70,29 +101,52 @@ def test_plain_hydra_sweeps_with_spawned_ranks(here):
         assert updates(saved) == 2
 
 
-@pytest.mark.parametrize("save_dir", ["checkpoints", "{here}/all"])
-def test_a_recipe_that_lets_hydra_change_folders_finds_its_data(save_dir, here, monkeypatch):
+@pytest.fixture
+def plain_sweep(here, monkeypatch):
+    """The save directories of a sweep by `fairseq-hydra-train`, which gives each run a folder."""
     from fairseq_cli import hydra_train
 
     def note(cfg, main):
         assert os.path.samefile(cfg.task.data, here / "data")
         folders.append(Path(cfg.checkpoint.save_dir).absolute().relative_to(here))
 
+    def sweep(overrides):
+        command = (
+            f"fairseq-hydra-train -m --config-dir {REPO}/tests/fixtures/released_recipes "
+            f"--config-name tiny task.data=data {overrides}"
+        )
+        monkeypatch.setattr(sys, "argv", command.split())
+        hydra_train.cli_main()
+        return folders
+
     folders = []
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # which Hydra leaves set
     monkeypatch.setattr(launch, "launch_training", note)
     monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
-    command = (
-        f"fairseq-hydra-train -m --config-dir {REPO}/tests/fixtures/released_recipes --config-name "
-        f"tiny task.data=data common.seed=1,2 checkpoint.save_dir={save_dir.format(here=here)}"
-    )
-    monkeypatch.setattr(sys, "argv", command.split())
-    hydra_train.cli_main()
+    return sweep
+
+
+@pytest.mark.parametrize("save_dir", ["checkpoints", "{here}/all"])
+def test_a_recipe_that_lets_hydra_change_folders_finds_its_data(save_dir, here, plain_sweep):
+    folders = plain_sweep(f"common.seed=1,2 checkpoint.save_dir={save_dir.format(here=here)}")
     assert len(set(folders)) == 2
     assert {path.parts[0] for path in folders} == {"all" if "all" in save_dir else "multirun"}
 
 
-def test_a_run_has_the_same_name_in_any_sweep_and_shares_it_with_no_other():
+def test_plain_hydras_only_run_keeps_its_save_directory(here, plain_sweep, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    overrides = f"checkpoint.save_dir={here}/run distributed_training.distributed_port=29500"
+    assert plain_sweep(f"{overrides} optimization.update_freq=[1,2]") == [Path("run")]
+
+
+def test_checkpoints_that_a_sweep_passes_over_are_named(here, caplog):
+    (here / "checkpoints").mkdir()
+    (here / "checkpoints" / "checkpoint_last.pt").touch()
+    recipes.compose_sweep(TINY, [])
+    assert "doesn't resume the checkpoints in checkpoints itself" in caplog.text
+
+
+def test_a_run_keeps_its_name_among_other_choices_and_shares_it_with_no_other():
     def name(overrides, sweep, recipe="tiny"):
         return run_name(recipe, overrides.split(), sweep.split())
 
@@ -137,7 +191,14 @@ def test_a_bad_sweep_is_refused_before_its_first_run(override, message, here):
     assert not (here / "checkpoints").exists()
 
 
-def test_a_sweep_under_torchrun_is_refused(monkeypatch):
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    with pytest.raises(OptionError, match="torchrun"):
-        recipes.compose_sweep(TINY, ["common.seed=1,2"])
+@pytest.mark.parametrize(
+    ("variable", "launcher"),
+    [("TORCHELASTIC_RUN_ID", "torchrun"), ("SLURM_STEP_NUM_TASKS", "several SLURM tasks")],
+)
+def test_a_sweep_under_a_launcher_is_refused(variable, launcher, plain_sweep, monkeypatch):
+    monkeypatch.setenv(variable, "2")
+    overrides = "common.seed=1,2 distributed_training.distributed_port=29500"
+    with pytest.raises(OptionError, match=launcher):
+        recipes.compose_sweep(TINY, overrides.split())
+    with pytest.raises(SystemExit, match=launcher):
+        plain_sweep(overrides)

@@ -21,9 +21,14 @@ def is_in_job() -> bool:
     return bool(_node_list())
 
 
+def count_tasks() -> int:
+    """Those that `srun` has started together with this one."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
 def warn_if_tasks_stay_apart() -> None:
     """It is no error, since each task may have a run of its own."""
-    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+    if (tasks := count_tasks()) > 1:
         logger.warning(
             "Each of SLURM's %d tasks runs alone. To make them one job, add --distributed-port, "
             "which in a recipe is distributed_training.distributed_port.",

@@ -1,6 +1,7 @@
 """Keeps the runs of a `--multirun` apart, in `fsdp-mt train` and in `fairseq-hydra-train`."""
 
 import contextlib
+import gc
 import hashlib
 import logging
 import os
@@ -10,11 +11,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from fairseq.logging import progress_bar
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from fairseq_plugins.training import loop_state, signals
-from fsdp_mt.errors import OptionError
+from fairseq_plugins.checkpoint_files import open_checkpoint
+from fairseq_plugins.checkpoints.names import SaveDir
+from fairseq_plugins.training import loop_state, signals, slurm
+from fairseq_plugins.training.savers import fsdp_options
+from fsdp_mt.errors import CheckpointError, OptionError
+from fsdp_mt.sharding.runtime import trace
 
 logger = logging.getLogger(__name__)
 
@@ -28,33 +34,56 @@ _INPUTS = {
 def run_name(recipe: str, overrides: Sequence[str], command: Sequence[str]) -> str:
     """Such as `lr-0.001_memory-shard_3fa29c1e`: the swept values, and a digest of all overrides.
 
-    So the same run has the same name in any sweep, and no other run has that name.
+    So a run keeps its name when the lists of choices change, and no other run has that name.
     """
-    given = [override.lstrip("+").partition("=")[::2] for override in overrides]
-    typed = dict(word.lstrip("+").partition("=")[::2] for word in command)
-    lists = {key: _bare(text) for key, text in typed.items() if "," in text}
-    swept = [(key, value) for key, value in given if key in lists and lists[key] != _bare(value)]
+    digest = hashlib.sha256(repr((recipe, sorted(_pairs(overrides)))).encode()).hexdigest()[:8]
+    swept = _swept(overrides, command)
     label = "_".join(f"{key.rpartition('.')[2]}-{_bare(value)}" for key, value in swept)
-    digest = hashlib.sha256(repr((recipe, sorted(given))).encode()).hexdigest()[:8]
     return f"{label[:_LONGEST_LABEL]}_{digest}".lstrip("_")
+
+
+def _swept(overrides: Sequence[str], command: Sequence[str]) -> list[tuple[str, str]]:
+    """The run's keys and values for which the command has several choices."""
+    lists = {key: _bare(text) for key, text in _pairs(command) if "," in text}
+    return [(k, value) for k, value in _pairs(overrides) if k in lists and lists[k] != _bare(value)]
+
+
+def _pairs(overrides: Sequence[str]) -> list[tuple[str, str]]:
+    return [override.lstrip("+").partition("=")[::2] for override in overrides]
 
 
 def _bare(value: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", value).strip("-")
 
 
-def set_apart(cfg: Any, name: str, has_own_folder: bool = False) -> None:
-    """Put the name into each output path, but for relative ones if the run has its own folder."""
+def refuse_launchers(cfg: Any) -> None:
+    """Their ranks would meet at the same address for each run, and find the last run's entries."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise OptionError(
             "--multirun can't run under torchrun, whose ranks meet only once. Launch each run by "
             "itself, or set distributed_training.distributed_world_size and drop torchrun."
         )
+    if cfg.distributed_training.distributed_port > 0 and slurm.count_tasks() > 1:
+        raise OptionError(
+            "--multirun can't run on several SLURM tasks, whose ranks meet only once. Submit a job "
+            "for each run, or use one task."
+        )
+
+
+def set_apart(cfg: Any, name: str, has_own_folder: bool = False) -> None:
+    """Put the name into each output path, but for relative ones if the run has its own folder."""
 
     def is_shared(path: str | None) -> bool:
         return bool(path) and (os.path.isabs(str(path)) or not has_own_folder)
 
-    for node, key in ((cfg.checkpoint, "save_dir"), (cfg.common, "tensorboard_logdir")):
+    saving = cfg.checkpoint
+    if is_shared(saving.save_dir) and SaveDir(saving).checkpoints():
+        logger.warning(
+            "A run of this sweep saves in %s, and doesn't resume the checkpoints in %s itself. "
+            "A command without --multirun does.",
+            *(os.path.join(saving.save_dir, name), saving.save_dir),
+        )
+    for node, key in ((saving, "save_dir"), (cfg.common, "tensorboard_logdir")):
         if is_shared(node[key]):
             node[key] = os.path.join(node[key], name)
     if is_shared(cfg.common.log_file):
@@ -62,31 +91,62 @@ def set_apart(cfg: Any, name: str, has_own_folder: bool = False) -> None:
         cfg.common.log_file = str(path.with_stem(f"{path.stem}_{name}"))
 
 
+def has_ended(cfg: Any) -> bool:
+    """Whether the run has used up its updates or its patience. fairseq would train on even so."""
+    trust = fsdp_options(cfg).trust_checkpoint
+    try:
+        state = open_checkpoint(SaveDir(cfg.checkpoint).last, share=None, trust=trust)
+        updates = state["optimizer_history"][-1]["num_updates"]
+    except (CheckpointError, LookupError):  # the run starts afresh, or reports the fault
+        return False
+    waited = state.get("extra_state", {}).get("patience", {}).get("num_runs", 0)
+    return 0 < cfg.optimization.max_update <= updates or 0 < cfg.checkpoint.patience <= waited
+
+
 @contextlib.contextmanager
 def one_of_several() -> Iterator[None]:
     """Let a run leave nothing to the next in this process, and a signal end them all."""
     loop_state.set_loop_state({})
-    log = logging.getLogger("fairseq_cli.train")  # to which `common.log_file` adds a handler
-    handlers, heard = set(log.handlers), signals.count()
-    try:
+    heard = signals.count()
+    with _own_logs():
         yield
-    finally:
-        for handler in set(log.handlers) - handlers:
-            log.removeHandler(handler)
-            handler.close()
+    gc.collect()  # a trainer's cycles hold its device memory
     if signals.count() > heard:
         logger.warning("A signal has ended the sweep. The same command resumes it.")
         sys.exit(0)
 
 
+@contextlib.contextmanager
+def _own_logs() -> Iterator[None]:
+    """fairseq opens its log file, TensorBoard and Weights & Biases for the life of the process."""
+    logs = (logging.getLogger("fairseq_cli.train"), progress_bar.logger)
+    handlers, level = {log: set(log.handlers) for log in logs}, trace.level
+    try:
+        yield
+    finally:
+        trace.setLevel(level)
+        for log, earlier in handlers.items():
+            for handler in set(log.handlers) - earlier:
+                log.removeHandler(handler)
+                handler.close()
+        while progress_bar._tensorboard_writers:
+            progress_bar._tensorboard_writers.popitem()[1].close()
+    if getattr(progress_bar.wandb, "run", None):
+        progress_bar.wandb.finish()
+
+
 def as_hydras_job(cfg: Any) -> contextlib.AbstractContextManager[None]:
-    """Do all of the above, if Hydra is running this config as part of a sweep."""
+    """Keep this config apart from the others, if Hydra is running it as part of a sweep."""
     if not HydraConfig.initialized() or OmegaConf.is_missing(HydraConfig.get().job, "num"):
         return contextlib.nullcontext()
     hydra = HydraConfig.get()
     has_own_folder = not os.path.samefile(hydra.runtime.cwd, ".")
     if has_own_folder:
         _find_inputs(cfg, hydra.runtime.cwd)
+    if _swept(hydra.overrides.task, sys.argv):
+        refuse_launchers(cfg)
+    elif int(hydra.job.num) == 0:  # Hydra's launchers need --multirun even for a single run
+        return one_of_several()
     set_apart(cfg, run_name(hydra.job.config_name, hydra.overrides.task, sys.argv), has_own_folder)
     return one_of_several()
 
