@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from _fsdp_mt_hook.mends import recipes_dir
 
-_BASE = "shared/base"
+BASE = "shared/base"
 
 
 class RecipeLoader(ConfigLoaderImpl):
@@ -27,9 +27,9 @@ class RecipeLoader(ConfigLoaderImpl):
     ) -> Any:
         merge = super()._merge_defaults_into_config
         names = [default.config_name for default in defaults]
-        if _BASE not in names:
+        if BASE not in names:
             return merge(cfg, recipe, trace, defaults, split_at, run_mode)
-        place = names.index("_self_" if "_self_" in names else _BASE) + 1
+        place = names.index("_self_" if "_self_" in names else BASE) + 1
         cfg = merge(cfg, recipe, trace, defaults[:place], split_at, run_mode)
         # Read again, as `recipe` has been filled up with the schema's defaults.
         written = self.repository.load_config(trace.filename, is_primary_config=True).config

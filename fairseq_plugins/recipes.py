@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from fairseq import models
 from fairseq.dataclass.initialize import add_defaults, hydra_init
 from hydra._internal.utils import create_config_search_path
@@ -17,9 +18,8 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from _fsdp_mt_hook.composing import RecipeLoader
+from _fsdp_mt_hook.composing import BASE, RecipeLoader
 from _fsdp_mt_hook.mends import recipes_dir
 from fairseq_plugins.finetuning.configuring import take_architecture
 from fairseq_plugins.models.flat_options import complete_node, flatten
@@ -37,19 +37,31 @@ def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
     """The full config. Unlike in Hydra, any valid key can be set without `+`, and no other."""
     try:
         return _compose(recipe, overrides)
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise OptionError(f"Can't compose {recipe.name}: {_reason(error)}") from error
+    except OptionError as error:
+        for override in map(_parse, overrides):
+            if override.is_sweep_override() and repr(_value(override)) in str(error):
+                raise _several_choices(override) from error
+        raise
+
+
+def _several_choices(override: Any) -> OptionError:
+    return OptionError(f"{override.input_line} has several choices. Keep one, or add --multirun.")
 
 
 def _compose(recipe: Path, overrides: Sequence[str]) -> DictConfig:
-    parsed = [_parse(override) for override in overrides]
+    parsed, listed = [_parse(override) for override in overrides], _listed_defaults(recipe)
     for_hydra = [o for o in parsed if o.is_delete() or _chooses_a_file(o, recipe)]
     values = [(o.key_or_group, _value(o)) for o in parsed if o not in for_hydra]
+    if {BASE, "model"} <= listed:  # a new name alone would keep the values of the listed file
+        names = [o for o in parsed if o.key_or_group == "model" and o not in for_hydra]
+        for_hydra += [o for o in names if _has_file(recipes_dir(), o)]
 
     hydra_init(recipe.stem)
     setup_globals()
     loader = RecipeLoader(create_config_search_path(f"file://{recipe.parent.resolve()}"))
-    lines = [_for_hydra(override, recipe) for override in for_hydra]
+    lines = [_for_hydra(override, listed) for override in for_hydra]
     cfg = loader.load_configuration(recipe.stem, lines, RunMode.RUN, from_shell=False)
     OmegaConf.set_struct(cfg, False)
     del cfg["hydra"]
@@ -82,26 +94,37 @@ def _parse(override: str) -> Any:
     return parser.parse_overrides([f"{key}='{quoted}'"])[0]
 
 
+def _listed_defaults(recipe: Path) -> set[str]:
+    """The files and the groups that the recipe's `defaults` name."""
+    content = yaml.safe_load(recipe.read_bytes())
+    entries = content.get("defaults") or [] if isinstance(content, dict) else None
+    if not isinstance(entries, list):
+        raise OptionError(
+            f"{recipe} is no recipe. It must be a YAML mapping, with a list as any `defaults`."
+        )
+    return {str(name) for each in entries for name in (each if isinstance(each, dict) else [each])}
+
+
 def _chooses_a_file(override: Any, recipe: Path) -> bool:
     """Whether it picks from a config group. A component needs no file: its name is enough."""
     group = override.key_or_group
     if group in _COMPONENTS:
-        return (recipe.parent / group / f"{_value(override)}.yaml").is_file()
+        return _has_file(recipe.parent, override)
     return any(Path(folder, group).is_dir() for folder in (recipe.parent, recipes_dir()))
 
 
-def _for_hydra(override: Any, recipe: Path) -> str:
+def _has_file(folder: Path | str, override: Any) -> bool:
+    return Path(folder, override.key_or_group, f"{_value(override)}.yaml").is_file()
+
+
+def _for_hydra(override: Any, listed: set[str]) -> str:
     """Hydra wants a `+` before a group if, and only if, the recipe's defaults lack it."""
     if override.is_delete() or "@" in override.get_key_element():
         return override.input_line
     group = override.key_or_group
     if override.is_sweep_override():
-        raise OptionError(
-            f"{override.input_line} has several choices. Keep one, or add --multirun."
-        )
-    defaults = OmegaConf.load(recipe).get("defaults") or []
-    is_listed = any(OmegaConf.is_dict(entry) and group in entry.keys() for entry in defaults)  # noqa: SIM118
-    plus = "" if is_listed or group.startswith("hydra/") else "+"
+        raise _several_choices(override)
+    plus = "" if group in listed or group.startswith("hydra/") else "+"
     return plus + override.input_line.lstrip("+")
 
 

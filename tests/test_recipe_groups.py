@@ -134,11 +134,38 @@ def test_a_users_own_options_join_the_groups(compose, tmp_path):
     assert memory_of(cfg) == MEMORY["shard"]
 
 
+def test_our_model_takes_the_place_of_a_users_own(compose, tmp_path):
+    (tmp_path / "model").mkdir()
+    own = "# @package _group_\n_name: fsdp_transformer_tiny\nencoder_layers: 1\n"
+    (tmp_path / "model" / "mine.yaml").write_text(own)
+    recipe = tmp_path / "tiny.yaml"
+    recipe.write_text((RECIPES / "tiny.yaml").read_text().replace("fsdp_transformer_tiny", "mine"))
+    cfg = compose(recipe, "task.data=DIR model=fsdp_transformer_big")
+    assert (cfg.model._name, cfg.model.get("encoder_layers", 6)) == ("fsdp_transformer_big", 6)
+
+
+def test_a_model_override_wins_over_the_name_in_the_recipe_itself(tmp_path):
+    text = (RECIPES / "tiny.yaml").read_text().replace("dropout: 0.1", "_name: transformer")
+    (tmp_path / "mine.yaml").write_text(text)
+    cfg = ours(tmp_path / "mine.yaml", "model=fsdp_transformer_big")
+    assert cfg.model._name == "fsdp_transformer_big"
+
+
+@pytest.mark.parametrize("text", ["", "- a list", "defaults: tiny"])
+def test_a_file_that_is_no_recipe_is_refused(text, tmp_path):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(OptionError, match="is no recipe"):
+        ours(tmp_path / "mine.yaml", "")
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
         ("memory=ofload", "Available options: offload offload_all"),
         ("precision=bf16,fp32", "add --multirun"),
+        ("model=fsdp_transformer_big,fsdp_transformer_tiny", "add --multirun"),
+        ("task.lang_pairs=en-de,en-fr optimization.lr=0.1,0.3", "^optimization.lr=0.1,0.3 has sev"),
+        ("task.lang_pairs=en-de,en-fr model.dropout=much", "takes float values"),
         ("memmory=shard", "Did you mean memory?"),
     ],
 )
