@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +20,7 @@ from fsdp_mt.errors import OptionError
 from tests import slurm
 from tests.commands import BIN, REPO, run
 from tests.compare import assert_same_bits, assert_same_updates, load
-from tests.runs import OURS, PLUGIN, SAVERS, SHARDED, STOCK, flags, parse, train
+from tests.runs import OURS, PLUGIN, SAVERS, SHARDED, STOCK, flags, parse, refusal, train
 from tests.test_signals import children
 
 
@@ -95,6 +96,35 @@ def test_two_torchrun_agents_equal_the_reference_and_resume_after_one_is_killed(
     assert_same_updates(before[:saved] + after, stock(train, plain))
     ranks(2 * each).run(train, flags(data, tmp_path / "b", *options, until))
     assert_same_bits(tmp_path / "a", tmp_path / "b")
+
+
+def resume_at_home(homes, command):
+    """Each rank has a working folder of its own, as if on its machine's disk."""
+    start, rank = os.getcwd(), torch.distributed.get_rank()
+    os.chdir(homes / str(rank))
+    try:
+        return refusal(train, command.replace("RANK", str(rank)))
+    finally:
+        os.chdir(start)
+
+
+def test_ranks_that_see_different_checkpoints_are_refused(data, ranks, tmp_path):
+    def command(folder, *more):
+        return flags(data, folder, PLUGIN, OURS, SAVERS, *more)
+
+    def said(folder):
+        (message,) = set(ranks(2).run(resume_at_home, tmp_path, command(folder)))
+        return message
+
+    ranks(2).run(train, command(tmp_path / "0" / "run", "--max-update 1"))
+    shutil.copytree(tmp_path / "0" / "run", tmp_path / "0" / "run0")
+    (tmp_path / "1").mkdir()
+    assert said("run").startswith("Rank 1 can't see run/checkpoint_last.pt")
+    assert said("runRANK").startswith("Rank 1 can't see run0/checkpoint_last.pt")
+
+    shutil.copytree(tmp_path / "0" / "run", tmp_path / "1" / "run")
+    ranks(2).run(train, command(tmp_path / "0" / "run", "--max-update 2"))
+    assert said("run").startswith("Rank 1 sees another run/checkpoint_last.pt")
 
 
 def sbatch(data, folder, nodes, tasks, overrides):

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _State = dict[str, Any]
+_NOT_SHARED = (
+    ", unlike rank 0. Every rank reads its own part of a checkpoint, so keep it in a folder that "
+    "all machines share, under one path."
+)
 _FOR_A_NEW_RUN = ". --finetune-from-model takes the options from it if no architecture is named."
 
 
@@ -34,10 +38,21 @@ def read_together(path: Path, group: Any) -> _State:
         state = open_checkpoint(path, share=(group.rank(), group.size()))
     except CheckpointError as error:
         problem = error
-    problems = [each for each in collectives.all_gather_objects(problem, group) if each]
-    if problems:
-        raise max(problems, key=lambda error: isinstance(error, DamagedCheckpointError))
+    own = (problem, path.exists(), _identity(state))
+    problems, are_seen, saves = zip(*collectives.all_gather_objects(own, group), strict=True)
+    if are_seen[0] and not all(are_seen):
+        raise CheckpointError(f"Rank {are_seen.index(False)} can't see {path}{_NOT_SHARED}")
+    if any(problems):
+        raise max(filter(None, problems), key=lambda e: isinstance(e, DamagedCheckpointError))
+    if others := [rank for rank, save in enumerate(saves) if save != saves[0]]:
+        raise CheckpointError(f"Rank {others[0]} sees another {path}{_NOT_SHARED}")
     return state
+
+
+def _identity(state: _State) -> tuple[float | None, int | None]:
+    """What tells two saves apart, and is the same in copies of one."""
+    history = state.get("optimizer_history") or [{}]
+    return state.get("fsdp_mt", {}).get("time"), history[-1].get("num_updates")
 
 
 def restore(

@@ -88,8 +88,9 @@ def _newest(
     folder: SaveDir, paths: list[Path], group: Any, is_last_newest: bool
 ) -> tuple[Path, dict[str, Any]]:
     """The last checkpoint, or else the newest of the others that is whole."""
-    problems = [f"{folder.last} is missing."] * (is_last_newest and folder.last not in paths)
-    remaining, is_sorted = sorted(paths, key=folder.last.__eq__), False
+    last = paths[0].with_name(folder.last.name)  # by rank 0's path, so that all take the same turns
+    problems = [f"{last} is missing."] * (is_last_newest and last not in paths)
+    remaining, is_sorted = sorted(paths, key=last.__eq__), False
     while remaining:
         if (problems or not is_last_newest) and not is_sorted:
             ages = list(map(_age, remaining)) if group.rank() == 0 else None
