@@ -124,6 +124,7 @@ def _serve(env: dict[str, Any], log: str, line: Connection, main: Any, args: Any
     os.environ.update({key: str(value) for key, value in env.items()})
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
+    multiprocessing.set_start_method("fork", force=True)  # for data workers, as under torchrun
     torch.set_num_threads(1)
     limit_kernel_caches()  # as fsdp-mt does for itself
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # as fsdp-mt does for gloo

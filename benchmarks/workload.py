@@ -13,6 +13,9 @@ from fsdp_mt.corpus.pairs import Pair
 
 PAIRS, LANGUAGES = "en-de,en-fr,en-cs", "cs,de,en,fr"
 DROPOUT, ATTENTION_DROPOUT, SMOOTHING, CLIP, LR = 0.3, 0.1, 0.2, 1.0, 1e-4
+# transformers is handed finished batches. Making one can take as long as a GPU's update, so there
+# fairseq makes them beside the update. CPU ranks have no core to spare, and lose under 1%.
+DATA_WORKERS = 4 if torch.cuda.is_available() else 0
 OURS = (
     f"--user-dir {Path(__file__).parent.parent / 'fairseq_plugins'} --task fsdp_translation "
     "--arch fsdp_transformer_base --criterion fused_label_smoothed_cross_entropy --bf16"
@@ -59,6 +62,6 @@ def flags(data: Path, *more: str) -> str:
         f"{data} --lang-pairs {PAIRS} --langs {LANGUAGES} --encoder-langtok src --decoder-langtok "
         f"--share-all-embeddings --dropout {DROPOUT} --attention-dropout {ATTENTION_DROPOUT} "
         f"--label-smoothing {SMOOTHING} --optimizer adam --lr {LR} --clip-norm {CLIP} "
-        "--max-tokens 2048 --ddp-backend fully_sharded --num-workers 0 --disable-validation "
-        f"--log-format none --save-dir {data}/checkpoints {' '.join(more)}"
+        f"--max-tokens 2048 --ddp-backend fully_sharded --num-workers {DATA_WORKERS} "
+        f"--disable-validation --log-format none --save-dir {data}/checkpoints {' '.join(more)}"
     )
