@@ -22,6 +22,15 @@ class RecipeLoader(ConfigLoaderImpl):
         search_path.prepend("fsdp-mt", f"file://{recipes_dir()}", SearchPathQuery("schema"))
         super().__init__(search_path, strict)
 
+    def load_configuration(self, *args: Any, **kwargs: Any) -> Any:
+        """Our base keeps a sweep where it started. One sent elsewhere gets Hydra's subfolders."""
+        cfg = super().load_configuration(*args, **kwargs)
+        overridden = {line.partition("=")[0] for line in cfg.hydra.overrides.hydra}
+        is_moved = overridden & {"hydra.sweep.dir", "hydra.sweep.subdir"} == {"hydra.sweep.dir"}
+        if is_moved and OmegaConf.to_container(cfg.hydra.sweep)["subdir"] == ".":
+            cfg.hydra.sweep.subdir = "${hydra.job.num}"
+        return cfg
+
     def _merge_defaults_into_config(
         self, cfg: Any, recipe: Any, trace: Any, defaults: list[Any], split_at: int, run_mode: Any
     ) -> Any:

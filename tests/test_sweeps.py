@@ -110,9 +110,9 @@ def plain_sweep(here, monkeypatch):
         assert os.path.samefile(cfg.task.data, here / "data")
         folders.append(Path(cfg.checkpoint.save_dir).absolute().relative_to(here))
 
-    def sweep(overrides):
+    def sweep(overrides, recipes="tests/fixtures/released_recipes"):
         command = (
-            f"fairseq-hydra-train -m --config-dir {REPO}/tests/fixtures/released_recipes "
+            f"fairseq-hydra-train -m --config-dir {REPO / recipes} "
             f"--config-name tiny task.data=data {overrides}"
         )
         monkeypatch.setattr(sys, "argv", command.split())
@@ -131,6 +131,33 @@ def test_a_recipe_that_lets_hydra_change_folders_finds_its_data(save_dir, here, 
     folders = plain_sweep(f"common.seed=1,2 checkpoint.save_dir={save_dir.format(here=here)}")
     assert len(set(folders)) == 2
     assert {path.parts[0] for path in folders} == {"all" if "all" in save_dir else "multirun"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("common.seed=1,2 hydra.sweep.dir=out", "out/0/checkpoints out/1/checkpoints"),
+        ("common.seed=1,2 checkpoint.save_dir=HERE/${common.seed}", "1 2"),
+        ("common.seed=1,2 checkpoint.save_dir='HERE/${hydra:job.num}'", "0 1"),
+        ("checkpoint.save_dir=HERE/a,HERE/b", "a b"),
+    ],
+)
+def test_paths_that_a_command_keeps_apart_stay_as_they_are(overrides, expected, here, plain_sweep):
+    folders = plain_sweep(overrides.replace("HERE", str(here)), "recipes")
+    assert folders == list(map(Path, expected.split()))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "hydra.sweep.dir=out hydra.sweep.subdir=.",
+        "checkpoint.save_dir=every_${common.log_interval}",
+    ],
+)
+def test_paths_that_runs_would_still_share_are_set_apart(overrides, plain_sweep):
+    first, second = plain_sweep(f"common.seed=1,2 {overrides}", "recipes")
+    assert first.parent == second.parent
+    assert (first.name[:6], second.name[:6]) == ("seed-1", "seed-2")
 
 
 def test_plain_hydras_only_run_keeps_its_save_directory(here, plain_sweep, monkeypatch):

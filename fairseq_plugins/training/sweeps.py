@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ _INPUTS = {
     "task": ("data", "lang_dict", "source_dict", "target_dict", "fixed_dictionary"),
     "checkpoint": ("finetune_from_model", "continue_once"),
 }
+_OUTPUTS = {"save_dir": "checkpoint", "tensorboard_logdir": "common", "log_file": "common"}
+_NAMES_THE_JOB = re.compile(r"\$\{hydra[:.]job\.(num|id|override_dirname)\}")
 
 
 def run_name(recipe: str, overrides: Sequence[str], command: Sequence[str]) -> str:
@@ -44,7 +46,7 @@ def run_name(recipe: str, overrides: Sequence[str], command: Sequence[str]) -> s
 
 def _swept(overrides: Sequence[str], command: Sequence[str]) -> list[tuple[str, str]]:
     """The run's keys and values for which the command has several choices."""
-    lists = {key: _bare(text) for key, text in _pairs(command) if "," in text}
+    lists = {key: _bare(text) for key, text in _pairs(command) if re.search(r",|^glob\(", text)}
     return [(k, value) for k, value in _pairs(overrides) if k in lists and lists[k] != _bare(value)]
 
 
@@ -70,25 +72,20 @@ def refuse_launchers(cfg: Any) -> None:
         )
 
 
-def set_apart(cfg: Any, name: str, has_own_folder: bool = False) -> None:
-    """Put the name into each output path, but for relative ones if the run has its own folder."""
-
-    def is_shared(path: str | None) -> bool:
-        return bool(path) and (os.path.isabs(str(path)) or not has_own_folder)
-
+def set_apart(cfg: Any, name: str, kept: Collection[str] = ()) -> None:
+    """Put the name into each output path, but for those whose keys are in `kept`."""
     saving = cfg.checkpoint
-    if is_shared(saving.save_dir) and SaveDir(saving).checkpoints():
+    if "save_dir" not in kept and SaveDir(saving).checkpoints():
         logger.warning(
             "A run of this sweep saves in %s, and doesn't resume the checkpoints in %s itself. "
             "A command without --multirun does.",
             *(os.path.join(saving.save_dir, name), saving.save_dir),
         )
-    for node, key in ((saving, "save_dir"), (cfg.common, "tensorboard_logdir")):
-        if is_shared(node[key]):
-            node[key] = os.path.join(node[key], name)
-    if is_shared(cfg.common.log_file):
-        path = Path(cfg.common.log_file)
-        cfg.common.log_file = str(path.with_stem(f"{path.stem}_{name}"))
+    for key, node in _OUTPUTS.items():
+        if cfg[node][key] and key not in kept:
+            path = Path(cfg[node][key])
+            own = path.with_stem(f"{path.stem}_{name}") if key == "log_file" else path / name
+            cfg[node][key] = str(own)
 
 
 def has_ended(cfg: Any) -> bool:
@@ -140,15 +137,28 @@ def as_hydras_job(cfg: Any) -> contextlib.AbstractContextManager[None]:
     if not HydraConfig.initialized() or OmegaConf.is_missing(HydraConfig.get().job, "num"):
         return contextlib.nullcontext()
     hydra = HydraConfig.get()
-    has_own_folder = not os.path.samefile(hydra.runtime.cwd, ".")
-    if has_own_folder:
+    if not os.path.samefile(hydra.runtime.cwd, "."):
         _find_inputs(cfg, hydra.runtime.cwd)
     if _swept(hydra.overrides.task, sys.argv):
         refuse_launchers(cfg)
     elif int(hydra.job.num) == 0:  # Hydra's launchers need --multirun even for a single run
         return one_of_several()
-    set_apart(cfg, run_name(hydra.job.config_name, hydra.overrides.task, sys.argv), has_own_folder)
+    name = run_name(hydra.job.config_name, hydra.overrides.task, sys.argv)
+    set_apart(cfg, name, kept=set(_outputs_of_its_own(cfg, hydra)))
     return one_of_several()
+
+
+def _outputs_of_its_own(cfg: Any, hydra: Any) -> Iterator[str]:
+    """The keys of the paths that the user's config already makes differ from run to run."""
+    written = OmegaConf.to_container(hydra._get_parent())  # `cfg` has lost its interpolations
+    has_own_folder = "${" in written["hydra"]["sweep"]["subdir"]
+    swept = {key for key, _ in _swept(hydra.overrides.task, sys.argv)}
+    for key, node in _OUTPUTS.items():
+        text = str(written.get(node, {}).get(key))
+        varies_with = {f"{node}.{key}", *re.findall(r"\$\{(.+?)\}", text)}
+        is_inside = has_own_folder and not os.path.isabs(cfg[node][key] or "")
+        if is_inside or _NAMES_THE_JOB.search(text) or (swept and swept <= varies_with):
+            yield key
 
 
 def _find_inputs(cfg: Any, start: str) -> None:
