@@ -127,12 +127,19 @@ def test_it_resumes_after_the_model_is_gone(model, extended, ranks, tmp_path):
     assert (options["dropout"], options["checkpoint_activations"]) == (0.2, True)
 
 
-def test_a_run_is_refused_the_models_own_folder(model, prepared):
-    overrides = [f"checkpoint.{key}={model}" for key in ("finetune_from_model", "save_dir")]
+@pytest.mark.parametrize("name", ["", "checkpoint_best.pt", "checkpoint_last.pt"])
+def test_a_run_is_refused_the_models_own_folder(name, model, prepared):
+    source = model / name
+    overrides = [f"checkpoint.finetune_from_model={source}", f"checkpoint.save_dir={model}"]
     with pytest.raises(OptionError, match="the run would save over it"):
         compose_recipe(RECIPE, [f"task.data={prepared}", *overrides])
     with pytest.raises(OptionError, match="the run would save over it"):
-        check_run(parse(flags(prepared, model, PLUGIN, OURS, f"--finetune-from-model {model}")))
+        check_run(parse(flags(prepared, model, PLUGIN, OURS, f"--finetune-from-model {source}")))
+
+
+def test_a_model_of_another_name_may_lie_in_the_save_directory(model, prepared, tmp_path):
+    copy = shutil.copy(model / "checkpoint_best.pt", tmp_path / "pretrained.pt")
+    check_run(parse(finetune(prepared, copy, tmp_path)))
 
 
 def test_another_run_in_the_save_directory_is_pointed_out(model, prepared, ranks, tmp_path, caplog):

@@ -43,15 +43,16 @@ def base_of_run(saving: Any, trust: bool) -> Base:
         saving: the `checkpoint` node of its config.
     """
     folder = SaveDir(saving)
-    if folder.path.resolve() == Path(saving.finetune_from_model).resolve():
+    model, home = Path(saving.finetune_from_model), folder.path.resolve()
+    if model.resolve() in (home, *(home / path.name for path in folder.checkpoints())):
         raise OptionError(
-            f"{folder.path} is the model to finetune, and the run would save over it. Choose "
+            f"{model} is the model to finetune, and the run would save over it. Choose "
             "another --save-dir (checkpoint.save_dir in a recipe)."
         )
     for path in sorted(folder.checkpoints(), key=folder.last.__ne__):
         with contextlib.suppress(CheckpointError):  # resuming reports it
             return open_base(path, trust)
-    return open_base(Path(saving.finetune_from_model), trust)
+    return open_base(model, trust)
 
 
 def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:
