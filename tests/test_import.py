@@ -217,6 +217,15 @@ def overwrite(name, text):
     return lambda folder: (folder / name).write_text(text)
 
 
+def remove_file(name):
+    return lambda folder: (folder / name).unlink()
+
+
+def byte_order_mark(folder):
+    path = folder / "tokenizer_config.json"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
+
+
 def no_tokenizer(folder):
     for path in [*folder.glob("tokenizer*"), *folder.glob("*.model")]:
         path.unlink()
@@ -239,6 +248,12 @@ def another_subword_model(folder):
         ("nllb", edit_json("tokenizer_config.json", legacy_behaviour=True), "legacy_behaviour"),
         ("nllb", another_subword_model, "failed its check"),
         ("m2m", overwrite("vocab.json", "{"), "vocab.json is not valid JSON"),
+        ("m2m", byte_order_mark, "tokenizer_config.json is not valid JSON: Unexpected UTF-8 BOM"),
+        ("m2m", remove_file("vocab.json"), "has no vocab.json"),
+        ("m2m", remove_file("sentencepiece.bpe.model"), "has no sentencepiece.bpe.model"),
+        ("nllb", remove_file("tokenizer_config.json"), "has no tokenizer_config.json"),
+        ("m2m", edit_json("vocab.json", a=7.0), "gives 'a' the id 7.0, which is not"),
+        ("m2m", edit_json("config.json", dropout=float("nan")), "dropout is nan"),
         ("m2m", overwrite("model.safetensors", "version https://git-lfs"), "tensors is only a"),
         ("nllb", overwrite("sentencepiece.bpe.model", ""), "model. Fetch it again"),
         ("mbart50", no_tokenizer, "has no tokenizer"),
@@ -251,6 +266,19 @@ def test_a_folder_that_would_compute_something_else_is_refused(family, edit, mes
     edit(shutil.copytree(hf(family), tmp_path / "source"))
     assert message in refusal(f"import {tmp_path}/source --out {tmp_path}/model")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        edit_json("tokenizer_config.json", model_max_length="1024"),
+        edit_json("generation_config.json", pad_token_id="1"),
+    ],
+)
+def test_settings_that_an_import_doesnt_use_cant_stop_it(edit, hf, tmp_path, capsys):
+    edit(shutil.copytree(hf("m2m"), tmp_path / "source"))
+    fsdp_mt(f"import {tmp_path}/source --out {tmp_path}/model")
+    assert "20 of 20 sentences" in capsys.readouterr().out
 
 
 PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"

@@ -122,7 +122,10 @@ def from_hf_config(config: Mapping[str, Any]) -> dict[str, Any]:
             f"The model's type is {kind}. Only m2m_100, which includes NLLB, and mbart are known."
         )
     if config["activation_function"] not in _OUR_ACTIVATIONS:
-        raise CheckpointError(f"fairseq has no activation like {config['activation_function']}.")
+        raise CheckpointError(f"fairseq has no activation like {config['activation_function']!r}.")
+    for name in ("dropout", "attention_dropout", "activation_dropout"):
+        if not 0 <= config[name] <= 1:
+            raise CheckpointError(f"The model's {name} is {config[name]}, and not from 0 to 1.")
     for name, number in _SPECIAL_IDS.items():
         if config[name] != number:
             raise CheckpointError(f"The model's {name} is {config[name]}, and fairseq's {number}.")

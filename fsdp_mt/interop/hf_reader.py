@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ class HfModel:
             raise CheckpointError(
                 f"{source} has no tokenizer. Add the model's own with `tokenizer.save_pretrained`."
             )
-        self._tokenizer = self._load(transformers.AutoTokenizer)
+        # The length limit and the search aren't imported, so their values mustn't matter.
+        self._tokenizer = self._load(transformers.AutoTokenizer, model_max_length=sys.maxsize)
         self.is_general = "fsdp_mt" in self._tokenizer.init_kwargs
         self.languages = (
             ExportedLanguages(self._tokenizer)
@@ -41,7 +43,10 @@ class HfModel:
             else HfLanguages(self._tokenizer, self._config, source)
         )
         self._model, report = self._load(
-            transformers.AutoModelForSeq2SeqLM, dtype=torch.float32, output_loading_info=True
+            transformers.AutoModelForSeq2SeqLM,
+            dtype=torch.float32,
+            generation_config=transformers.GenerationConfig(),
+            output_loading_info=True,
         )
         if missing := sorted(set(report["missing_keys"]) - {"final_logits_bias"}):
             raise CheckpointError(f"{source} lacks {len(missing)} weights, such as {missing[0]}.")
@@ -52,6 +57,8 @@ class HfModel:
         except Exception as error:  # each file's reader has errors of its own
             reason = " ".join(str(error).split()) or type(error).__name__
             lines = [f"transformers can't load {self._source}: {reason}", *_damage(self._source)]
+            if auto is transformers.AutoTokenizer:
+                lines += _gaps(Path(self._source))
             raise CheckpointError("\n".join(lines)) from error
 
     def published(self) -> Published:
@@ -97,6 +104,12 @@ class HfModel:
                 "text is split by its sentencepiece model alone.",
                 *(len(words), words[0]),
             )
+        for symbol, row in getattr(tokenizer, "encoder", {}).items():  # which nothing has checked
+            if not isinstance(row, int) and symbol not in special:
+                raise CheckpointError(
+                    f"The vocab.json of {self._source} gives {symbol!r} the id {row!r}, which is "
+                    "not an integer. Fetch it again."
+                )
         for symbol, row in tokenizer.get_vocab().items():
             if row >= rows and symbol not in special:
                 raise CheckpointError(
@@ -117,5 +130,14 @@ def _damage(source: str) -> Iterator[str]:
         elif path.suffix == ".json":
             try:
                 json.loads(path.read_text(encoding="utf-8"))
-            except ValueError:
-                yield f"{path} is not valid JSON."
+            except ValueError as error:
+                yield f"{path} is not valid JSON: {error}."
+
+
+def _gaps(folder: Path) -> Iterator[str]:
+    """A sentence on each file that the tokenizer may lack, of which transformers says nothing."""
+    if folder.is_dir():
+        is_whole = (folder / "tokenizer.json").exists()
+        for name in ("tokenizer_config.json", *(() if is_whole else _VOCABULARIES[1:])):
+            if not (folder / name).exists():
+                yield f"{folder} has no {name}. If the model came with one, add it."
