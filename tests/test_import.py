@@ -436,6 +436,27 @@ def test_rows_that_the_dictionary_lacks_become_padding(fairseq_folder, stock, tm
     assert caplog.text.count("leave 8 of the model's rows over") == 1
 
 
+def test_a_heading_in_the_languages_doesnt_take_the_masks_row_in_silence(
+    fairseq_folder, tmp_path, caplog
+):
+    source = moved(fairseq_folder("mbart50"), tmp_path)
+    fsdp_mt(f"import {source} --out {tmp_path}/right")
+    assert "no row for <mask>" not in caplog.text
+    (source / "ML50_langs.txt").write_text("language\nfr_XX\nen_XX\nde_DE\n")
+    fsdp_mt(f"import {source} --out {tmp_path}/shifted")
+    assert caplog.text.count("no row for <mask>") == 1
+
+
+@pytest.mark.parametrize("piece", ["________", "__init__"])
+def test_a_piece_between_underscores_is_no_language(piece, fairseq_folder, tmp_path, caplog):
+    source = moved(fairseq_folder("nllb"), tmp_path)
+    _, *rest = (source / "dictionary.txt").read_text(encoding="utf-8").splitlines(keepends=True)
+    (source / "dictionary.txt").write_text("".join([f"{piece} 1\n", *rest]), encoding="utf-8")
+    fsdp_mt(f"import {source} --langs eng_Latn,fra_Latn --out {tmp_path}/model")
+    assert Translator(tmp_path / "model").languages == ["eng_Latn", "fra_Latn"]
+    assert "--langs is not the checkpoint's own list" in caplog.text
+
+
 @pytest.mark.parametrize("options", ["", "--langs en,de", "--langs en-de"])
 def test_a_direction_that_the_run_didnt_record_is_found(options, fairseq_folder, stock, tmp_path):
     """Without -s and -t, fairseq takes it from the names of the data's files."""
@@ -505,6 +526,9 @@ def test_the_stock_task_refuses_a_model_that_it_would_misfeed(fairseq_folder, tm
         ("nllb", "", "--dict {source}/ML50_langs.txt", "not a fairseq dictionary"),
         ("nllb", "", "--spm {prepared}/spm.model", "not this model's subword model"),
         ("nllb", "", "--langs nowhere.txt", "neither a list of different languages"),
+        ("nllb", "", "--langs zh,zh-TW", "has both zh and zh-TW"),
+        ("nllb", "", "--langs en,de,en", "it has en twice"),
+        ("nllb", "", "--langs en;de", "'en;de' is not a code"),
         ("mbart50", "ML50_langs.txt", "", "Give --langs"),
         ("bilingual", "", "--dict {source}/dict.en.txt", "rows, but"),
         ("bilingual", "dict.en.txt", "", "has dict.de.txt, but no dict.en.txt"),
@@ -527,12 +551,22 @@ def test_files_that_dont_fit_are_refused(
         (lambda state: vars(state["args"]).update(arch="lstm"), "holds a lstm"),
         (lambda state: vars(state["args"]).update(task="denoising"), "the task denoising"),
         (lambda state: vars(state["args"]).update(cross_self_attention=True), "cross-self"),
+        (lambda state: vars(state["args"]).update(adaptive_softmax_cutoff="50"), "adaptive-soft"),
         (lambda state: state["model"].update(experts=torch.ones(1)), "experts is not in the model"),
     ],
 )
 def test_other_models_are_refused(edit, message, fairseq_folder, tmp_path):
     source = moved(fairseq_folder("bilingual"), tmp_path, edit)
     assert message in refusal(f"import {source} --out {tmp_path}/model")
+
+
+def test_an_untied_multilingual_model_needs_both_dictionaries(fairseq_folder, tmp_path):
+    def untie(state):
+        state["args"].share_all_embeddings = False
+
+    source = moved(fairseq_folder("mbart50"), tmp_path, untie)
+    (source / "dict.en_XX.txt").unlink()
+    assert "but no dict.en_XX.txt" in refusal(f"import {source} --out {tmp_path}/model")
 
 
 def test_a_missing_source_and_a_full_folder_are_refused(hf, tmp_path):

@@ -74,6 +74,7 @@ def _weights(weights: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]
     task = SimpleNamespace(source_dictionary=stand_in, target_dictionary=stand_in)
     with torch.device("meta"):
         cfg = TransformerConfig.from_namespace(Namespace(**options))
+        cfg.adaptive_softmax_cutoff = None  # this alone does need them, and is refused later
         TransformerModelBase.build_model(cfg, task).upgrade_state_dict(weights)
     weights = {name: tensor.float() for name, tensor in weights.items()}
     if options["share_all_embeddings"] or options["share_decoder_input_output_embed"]:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,14 +99,32 @@ def read_languages(given: str | Path, sort: bool = True) -> list[str]:
     except UnicodeError as error:
         raise DataError(f"{given} is not a list of languages in UTF-8.") from error
     items = text.replace(",", " ").split()
-    if any("-" in item for item in items):
-        items = list(dict.fromkeys(code for item in items for code in item.split("-")))
+    codes = [item for item in items if "-" not in item]
+    pairs = [item for item in items if "-" in item]
+    if pairs and not codes:
+        items = list(dict.fromkeys(code for pair in pairs for code in pair.split("-")))
         items = sorted(items) if sort else items
-    if len(set(items)) < max(2, len(items)) or not all(map(str.isidentifier, items)):
+    elif pairs:
         raise DataError(
-            f"{given} is neither a list of different languages, like en,de, nor a file of one."
+            f"{given} has both {codes[0]} and {pairs[0]}. List only languages or only pairs. A "
+            "hyphen makes a pair, so write a code like zh-TW as zh_TW."
+        )
+    if fault := next(_faults(items), None):
+        raise DataError(
+            f"{given} is neither a list of different languages, like en,de, nor a file of one: "
+            f"{fault}."
         )
     return items
+
+
+def _faults(codes: list[str]) -> Iterator[str]:
+    for number, code in enumerate(codes):
+        if not code.isidentifier():
+            yield f"{code[:40]!r} is not a code"
+        elif code in codes[:number]:
+            yield f"it has {code} twice"
+    if len(codes) < 2:
+        yield "it has fewer than two"
 
 
 def _only(paths: Sequence[Path], option: str) -> Path | None:

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_PADDING = 8  # rows after the last symbol: M2M-100 has 8, and NLLB 3
 _TOKENS = {
-    "multilingual": re.compile(r"__(\w+)__"),
+    "multilingual": re.compile(r"__([a-z]{2,3}(?:_\w+)?)__"),  # but no pieces like ______
     "mbart": re.compile(r"\[([a-z]{2}_[A-Z]{2})\]"),
 }
 _MBART_TASKS = ("multilingual_denoising", "translation_from_pretrained_bart")
@@ -64,7 +64,7 @@ def read_vocabulary(
     pair = pair or (directions[0].split("-") if directions else [])
     is_tied = bool(stored_options(state, "model").get("share_all_embeddings"))
     paths = given.dictionaries or stock_files.find_dictionaries(
-        task, pair, folders, may_differ=is_bilingual and not is_tied
+        task, pair, folders, may_differ=not (is_tied or task.get("fixed_dictionary"))
     )
     dictionaries = [stock_files.read_dictionary(each) for each in (paths[0], paths[-1])]
     if not is_bilingual:
@@ -80,6 +80,12 @@ def read_vocabulary(
             "padding, of which M2M-100 has 8 and NLLB 3. If a file is incomplete instead, the "
             "model will translate wrongly.",
             spare,
+        )
+    if any(len(each) > count for each, count in zip(dictionaries, rows, strict=True)):
+        logger.warning(
+            "The model has no row for <mask>, so that is left out. If the dictionary or the "
+            "languages have an entry too many instead, such as a heading, the model will "
+            "translate wrongly."
         )
     source, target = map(name_rows, sides)
     spm = given.subword_model or stock_files.find_subword_model(folders)
@@ -131,7 +137,7 @@ def _languages(
     matches = filter(None, map(pattern.fullmatch, dictionary.symbols))
     listed = [match[1] for match in matches]
     languages = stock_files.read_languages(given.languages) if given.languages else stored or []
-    if stored and languages != stored and not listed:
+    if stored and languages != stored and not {*languages} <= {*listed}:
         logger.warning("--langs is not the checkpoint's own list, which is %s.", ",".join(stored))
     if not (languages or listed):
         raise CheckpointError(
@@ -143,7 +149,7 @@ def _languages(
 def _symbols(
     dictionary: Dictionary, path: Path, rows: int, settings: _Options, task: _Options
 ) -> list[str | None]:
-    """Of each row, or None for one that is left over."""
+    """Of each row, or None for one that is left over. Adds the task's tokens to `dictionary`."""
     size = len(dictionary)
     if "decoder_langtok" in settings:
         style = settings.get("lang_tok_style", "multilingual")
