@@ -13,6 +13,9 @@ from xml.sax.saxutils import escape
 import pytest
 from backports import zstd
 
+from fsdp_mt.corpus.pairs import parse_pairs
+from fsdp_mt.corpus.readers.layout import Layout
+from fsdp_mt.corpus.sources import find_corpora
 from fsdp_mt.corpus.text import LONGEST_LINE, decode_lines
 from fsdp_mt_cli.main import main
 from tests.commands import run
@@ -234,6 +237,19 @@ def test_files_named_by_language_and_every_direction(preview):
 def test_a_pair_in_a_files_name_is_not_a_language_and_a_region(preview):
     with pytest.raises(SystemExit, match="no en-de corpus at c"):
         preview({"c.en-de": ROWS, "c.de-en": ROWS}, path="c")
+
+
+def test_two_codes_of_one_language_keep_their_own_text(preview):
+    lines = '{"en": "a", "sr": "b"}\n{"en": "c", "sh": "d"}\n'
+    assert preview({"both.jsonl": lines}, "--pairs=en-sr,sh-en") == [("a", "b"), ("d", "c")]
+    assert preview({}, "--pairs=en-sr", path="both.jsonl") == [("a", "b"), ("c", "d")]
+
+    preview({"one.en": "a", "one.sr": "b", "two.en": "c", "two.sh": "d"}, "--pairs=en-sr")
+    found = find_corpora(["one", "two"], Layout(parse_pairs("en-sr,en-sh")))
+    assert [list(map(list, corpora)) for corpora in found.values()] == [
+        [[("a", "b")]],
+        [[("c", "d")]],
+    ]
 
 
 def test_a_region_chooses_among_columns(preview):

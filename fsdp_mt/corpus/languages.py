@@ -17,8 +17,12 @@ class AmbiguousLabels(Exception):
     """Several labels fit a language equally well. The message continues a sentence about them."""
 
 
-def find_pair(labels: Sequence[str], pair: Pair) -> tuple[int, int] | None:
-    """The positions of the source's label and the target's, if there are both."""
+def find_pair(labels: Sequence[str], pair: Pair, wanted: Sequence[Pair]) -> tuple[int, int] | None:
+    """The positions of the source's label and the target's, if there are both.
+
+    CLDR takes sh for sr, but corpora have both. So text that has the very codes of another of the
+    `wanted` directions is not this one's too, unless the two differ only in script or region.
+    """
     source, target = (_closest(labels, *order) for order in (pair, pair.reversed()))
     if not (source and target):
         return None
@@ -29,6 +33,10 @@ def find_pair(labels: Sequence[str], pair: Pair) -> tuple[int, int] | None:
                 f"has {names}, which both fit {language}. Keep one, or name its region in --pairs, "
                 "like en_US."
             )
+    named = Pair(labels[source[0]], labels[target[0]])
+    is_alias = [code.split("_")[0] for code in named] != [code.split("_")[0] for code in pair]
+    if is_alias and (named in wanted or named.reversed() in wanted):
+        return None
     return source[0], target[0]
 
 

@@ -3,7 +3,7 @@
 import glob
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,17 +47,19 @@ def named_files(text: str) -> dict[str, Path] | None:
     return files
 
 
-def among_files(files: Mapping[str, Path], pair: Pair, place: str) -> ParallelText | None:
+def among_files(
+    files: Mapping[str, Path], pair: Pair, wanted: Sequence[Pair], place: str
+) -> ParallelText | None:
     """The pair's two files, out of some that are labelled by language."""
     try:
-        found = find_pair(list(files), pair)
+        found = find_pair(list(files), pair, wanted)
     except AmbiguousLabels as error:
         raise DataError(f"{place} {error}") from None
     paths = list(files.values())
     return ParallelText((paths[found[0]], paths[found[1]])) if found else None
 
 
-def at_prefix(prefix: Path, pair: Pair) -> ParallelText | None:
+def at_prefix(prefix: Path, pair: Pair, wanted: Sequence[Pair]) -> ParallelText | None:
     """PREFIX.PAIR.LANG, in either direction, or else PREFIX.LANG."""
     named_for = prefix.suffix[1:].split("-")
     if len(named_for) == 2 and pair.source in named_for and set(named_for) != set(pair):
@@ -68,6 +70,6 @@ def at_prefix(prefix: Path, pair: Pair) -> ParallelText | None:
         paths = (Path(name) for name in names if Path(name).is_file())
         files = {str(without_compression(path))[len(stem) + 1 :]: path for path in paths}
         files = {label: path for label, path in files.items() if not pair.is_named(label)}
-        if corpus := among_files(files, pair, f"The prefix {stem}"):
+        if corpus := among_files(files, pair, wanted, f"The prefix {stem}"):
             return corpus
     return None

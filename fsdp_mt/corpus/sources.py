@@ -53,19 +53,20 @@ def find_corpora(paths: Sequence[str], layout: Layout) -> dict[Pair, list[Corpus
 
 
 def _open(text: str, layout: Layout) -> _Source:
+    wanted = layout.pairs
     if files := named_files(text):
         names = f"It names only {', '.join(files)}."
-        return _Source(lambda pair: among_files(files, pair, text), lambda _: names)
+        return _Source(lambda pair: among_files(files, pair, wanted, text), lambda _: names)
 
     path = Path(text)
     read = _READERS.get(without_compression(path).suffix.lower())
     if read and path.is_file():
         return _record_file(path, read, layout)
     prefix = _prefix(path, layout)
-    if prefix == path and path.is_file() and not any(at_prefix(path, p) for p in layout.pairs):
+    if prefix == path and path.is_file() and not any(at_prefix(path, p, wanted) for p in wanted):
         return _record_file(path, _reader_by_content(path), layout)
     return _Source(
-        lambda pair: at_prefix(prefix, pair),
+        lambda pair: at_prefix(prefix, pair, wanted),
         lambda pair: "There is no such file." if read else _needed_files(prefix, pair),
     )
 

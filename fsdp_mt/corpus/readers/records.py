@@ -35,8 +35,9 @@ class RecordFile:
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         lacking = first_lacking = 0
+        wanted = tuple(self.layout.pairs)
         for record in self.read(self.path, self.layout):
-            if found := _positions(self.path, record, self.pair):
+            if found := _positions(self.path, record, self.pair, wanted):
                 source, target = self._text(record, found[0]), self._text(record, found[1])
                 if source or target:
                     yield source, target
@@ -76,7 +77,7 @@ def directions_in(path: Path, read: Reader, layout: Layout) -> tuple[set[Pair], 
         if record[1] not in seen:
             seen[record[1]] = None
             for pair in layout.pairs:
-                found = _positions(path, record, pair)
+                found = _positions(path, record, pair, tuple(layout.pairs))
                 if found and not any(_is_row_number(record, position) for position in found):
                     served.add(pair)
             if len(served) == len(layout.pairs):
@@ -94,8 +95,10 @@ def _is_row_number(record: Record, position: int) -> bool:
 _find_pair = functools.lru_cache(1024)(find_pair)
 
 
-def _positions(path: Path, record: Record, pair: Pair) -> tuple[int, int] | None:
+def _positions(
+    path: Path, record: Record, pair: Pair, wanted: tuple[Pair, ...]
+) -> tuple[int, int] | None:
     try:
-        return _find_pair(record[1], pair)
+        return _find_pair(record[1], pair, wanted)
     except AmbiguousLabels as error:
         raise error_at(path, record[0], str(error)) from None
