@@ -133,8 +133,38 @@ def test_a_run_is_refused_the_models_own_folder(name, model, prepared):
     overrides = [f"checkpoint.finetune_from_model={source}", f"checkpoint.save_dir={model}"]
     with pytest.raises(OptionError, match="the run would save over it"):
         compose_recipe(RECIPE, [f"task.data={prepared}", *overrides])
-    with pytest.raises(OptionError, match="the run would save over it"):
-        check_run(parse(flags(prepared, model, PLUGIN, OURS, f"--finetune-from-model {source}")))
+    with pytest.raises(SystemExit, match="the run would save over it"):
+        parse(finetune(prepared, source, model))
+
+
+def test_a_run_with_all_its_flags_starts_from_a_checkpoint_in_its_own_folder(
+    model, prepared, ranks, tmp_path
+):
+    source = shutil.copy(model / "checkpoint_best.pt", tmp_path)
+    more = f"--finetune-from-model {source} --max-target-positions 64 --max-update 1 --lr 0"
+    ranks(1).run(train, flags(prepared, tmp_path, PLUGIN, OURS, UNUSUAL, more))
+    expected = read_checkpoint(model / "checkpoint_best.pt")["model"][TABLE]
+    assert torch.equal(last(tmp_path)["model"][TABLE], expected)
+
+
+def test_a_run_that_names_its_architecture_places_the_tokens_itself(
+    model, prepared, tmp_path, caplog
+):
+    cfg = parse(
+        finetune(prepared, model, tmp_path, "--arch fsdp_transformer --task fsdp_translation")
+    )
+    check_run(cfg)
+    assert (cfg.task.encoder_langtok, cfg.task.decoder_langtok) == (None, False)
+    assert cfg.task.lang_tok_style == "mbart"
+    assert "--encoder-langtok is None, but the model has src" in caplog.text
+
+
+def test_an_override_drops_one_of_the_models_tokens(model, prepared, caplog):
+    overrides = [f"task.data={prepared}", f"checkpoint.finetune_from_model={model}"]
+    cfg = compose_recipe(RECIPE, [*overrides, "common.cpu=true", "task.encoder_langtok=null"])
+    check_run(cfg)
+    assert (cfg.task.encoder_langtok, cfg.task.decoder_langtok) == (None, True)
+    assert caplog.text.count("but the model has") == 1
 
 
 def test_a_model_of_another_name_may_lie_in_the_save_directory(model, prepared, tmp_path):

@@ -36,12 +36,8 @@ def open_base(model: Path, trust: bool) -> Base:
     return Base(path, options, stored_settings(state), state["task_state"], origin)
 
 
-def base_of_run(saving: Any, trust: bool) -> Base:
-    """A run that has begun is its own base, and so resumes after the model is gone.
-
-    Args:
-        saving: the `checkpoint` node of its config.
-    """
+def refuse_own_folder(saving: Any) -> None:
+    """For the `checkpoint` node of a run that is given nothing but the model's path."""
     folder = SaveDir(saving)
     model, home = Path(saving.finetune_from_model), folder.path.resolve()
     if model.resolve() in (home, *(home / path.name for path in folder.checkpoints())):
@@ -49,10 +45,19 @@ def base_of_run(saving: Any, trust: bool) -> Base:
             f"{model} is the model to finetune, and the run would save over it. Choose "
             "another --save-dir (checkpoint.save_dir in a recipe)."
         )
+
+
+def base_of_run(saving: Any, trust: bool) -> Base:
+    """A run that has begun is its own base, and so resumes after the model is gone.
+
+    Args:
+        saving: the `checkpoint` node of its config.
+    """
+    folder = SaveDir(saving)
     for path in sorted(folder.checkpoints(), key=folder.last.__ne__):
         with contextlib.suppress(CheckpointError):  # resuming reports it
             return open_base(path, trust)
-    return open_base(model, trust)
+    return open_base(Path(saving.finetune_from_model), trust)
 
 
 def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:

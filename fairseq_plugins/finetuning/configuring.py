@@ -1,6 +1,7 @@
 """Puts the model's options into a run's flags or its Hydra config.
 
-Only a run that names no architecture gets the model's. The languages are always the model's.
+Only a run that names no architecture gets the model's, and its placing of language tokens. The
+languages and their ids are always the model's.
 """
 
 import argparse
@@ -14,8 +15,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from fairseq_plugins.checkpoint_files import find_checkpoint
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.finetuning.architecture import architecture_of, name_of, refuse_contradictions
-from fairseq_plugins.finetuning.base import base_of_run
-from fairseq_plugins.finetuning.languages import take_languages
+from fairseq_plugins.finetuning.base import base_of_run, refuse_own_folder
+from fairseq_plugins.finetuning.languages import take_languages, token_options
 from fairseq_plugins.models.flat_options import flatten
 from fairseq_plugins.training.savers import fsdp_options
 from fsdp_mt.errors import CheckpointError, FsdpMtError, OptionError, describe
@@ -40,8 +41,10 @@ def parse_for_finetuning(
         return parse(parser, words, *args, modify_parser=modify_parser, **kwargs)
 
     try:
+        refuse_own_folder(first)
         base = base_of_run(first, first.fsdp_trust_checkpoint)
         defaults = {"arch": name_of(base), "task": _TASK} | architecture_of(base.options)
+        defaults |= token_options(base, {})
 
         def modify(parser: argparse.ArgumentParser) -> None:
             if modify_parser:
@@ -56,7 +59,7 @@ def parse_for_finetuning(
 
 
 def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None) -> None:
-    """Fill in a Hydra config's `model` node.
+    """Fill in a Hydra config's `model` node, and the task's language tokens.
 
     Args:
         pending: values that are yet to be set in the other nodes, by keys like `task.data`.
@@ -73,6 +76,7 @@ def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None)
     if saving.finetune_from_model == "???":
         raise OptionError("No model is given. Add checkpoint.finetune_from_model=MODEL.")
     if saving.finetune_from_model:
+        refuse_own_folder(saving)
         base = base_of_run(saving, bool(node("fsdp").get("trust_checkpoint")))
         given = flatten(OmegaConf.to_container(cfg.model, resolve=True))
         given = {key: value for key, value in given.items() if value is not None}
@@ -80,6 +84,9 @@ def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None)
         refuse_contradictions(base, tokens | given)
         with open_dict(cfg):
             cfg.model = {"_name": name_of(base)} | architecture_of(base.options) | given
+            if tokens.get("_name") == _TASK:
+                for name, value in token_options(base, tokens).items():
+                    cfg.task[name] = value
 
 
 def take_task(cfg: DictConfig, stock_only_feature: str | None) -> None:

@@ -27,22 +27,29 @@ def changed_tokens(base: Base, given: Mapping[str, Any]) -> Iterator[tuple[str, 
     """Each setting that the run changes, its value and the model's. It may add a missing token."""
     for name in TOKEN_SETTINGS:
         now, then = given.get(name), base.settings[name]
-        is_given = now not in (None, getattr(FsdpTranslationConfig, name))
-        if is_given and now != then and (then or not name.endswith("_langtok")):
+        if not _is_default(name, now) and now != then and (then or not name.endswith("_langtok")):
             yield name, now, then
+
+
+def token_options(base: Base, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's options that put tokens where the model had them, but for those that are given."""
+    options = {name: base.settings[name] for name in TOKEN_SETTINGS}
+    if _has_own_main_tokens(base.settings):
+        options["langtoks"] = repr({"main": tuple(base.settings["langtoks"]["main"])})
+    return {name: value for name, value in options.items() if _is_default(name, given.get(name))}
 
 
 def take_languages(task: DictConfig, base: Base) -> bool:
     """Complete the `task` node of a run whose data exists. Returns whether it adds symbols."""
-    given = plain(task)  # under plain Hydra, only what the recipe and the overrides have set
-    for name, now, then in changed_tokens(base, given):
-        logger.warning("%s is %s, but the model was trained with %s.", flag(name), now, then)
     with open_dict(task):
-        for name in (*TOKEN_SETTINGS, "langtoks_specs"):
-            if given.get(name) in (None, getattr(FsdpTranslationConfig, name)):
+        for name in ("lang_tok_style", "langtoks_specs"):  # these spell the vocabulary's tokens
+            if _is_default(name, task.get(name)):
                 task[name] = base.settings[name]
-        if given.get("langtoks") is None and _has_own_main_tokens(base.settings):
-            task.langtoks = repr({"main": tuple(base.settings["langtoks"]["main"])})
+        given = plain(task)  # under plain Hydra, only what the recipe and the overrides have set
+        for name in TOKEN_SETTINGS:
+            now, then = given.get(name), base.settings[name]
+            if (now or None) != (then or None):
+                logger.warning("%s is %s, but the model has %s.", flag(name), now, then)
 
         args = to_stock_args(merge_with_parent(FsdpTranslationConfig(), task))
         folders = [Path(folder) for folder in args.data.split(os.pathsep)]
@@ -77,6 +84,10 @@ def warn_of_moved_ids(state: Mapping[str, Any], task: Any) -> None:
             "them.",
             shifts[-1],
         )
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return value in (None, getattr(FsdpTranslationConfig, name))
 
 
 def _has_own_main_tokens(settings: Mapping[str, Any]) -> bool:
