@@ -176,7 +176,7 @@ def test_d1_a_lone_carriage_return_keeps_pairs_aligned(preview):
         ("c.tsv", 'en\tde\n"Hello,\nworld"\t"Hallo\r\nWelt"\nBye\tTschüss\n', []),
         ("c.tsv", 'en\tde\n"Hello, world"\tHallo Welt\nBye\tTschüss\n', ["--quotes=csv"]),
         ("c.txt", f"English\tDeutsch\n{ROWS}", []),
-        ("c.txt", gzip.compress(ROWS.encode()), []),
+        ("c.txt", gzip.compress(ROWS.encode(), mtime=0), []),  # the bytes are in the test's id
         ("c.csv", "Hello, world;Hallo Welt\nBye;Tschüss\n", []),
         ("c.csv", "sep=|\nHello, world|Hallo Welt\nBye|Tschüss\n", []),
         ("c.csv", 'de, en, note\nHallo Welt, "Hello, world", x\nTschüss, Bye\n', []),
