@@ -1,4 +1,6 @@
 import functools
+import os
+import platform
 import random
 
 import pytest
@@ -6,6 +8,10 @@ import torch
 
 from tests.ranks import Ranks
 from tests.runs import preprocess, without_plugin
+
+# As an int8 export's README advises. CTranslate2 reads it once, and has MKL only on x86-64.
+if platform.machine() == "x86_64":
+    os.environ["CT2_USE_MKL"] = "1"
 
 
 def pytest_collection_modifyitems(items):

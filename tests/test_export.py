@@ -122,10 +122,18 @@ def test_int8_is_smaller_and_near(model, lines, tmp_path):
         found = names["translator"].score_batch(pieces, [["__fr__", "▁f", "1"]] * len(lines))
         scores.append(torch.tensor([each.log_probs for each in found]))
         sizes.append((folder / "model.bin").stat().st_size)
+        assert ("CT2_USE_MKL=1" in (folder / "README.md").read_text()) == bool(more)
     assert 0 < (scores[0] - scores[1]).abs().mean() < 0.05
     assert sizes[0] - sizes[1] > 2.5 * 20_000  # of 3 bytes less for each weight of a matrix
     with pytest.raises(SystemExit, match="--int8 is for --format ctranslate2"):
         export(tmp_path / "out", "hf", model, "--int8")
+
+
+def test_a_refused_int8_export_names_the_kernels_that_overflow(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("fsdp_mt.interop.ct2_writer._INT8_TOLERANCE", 0)
+    with pytest.raises(SystemExit, match=r"(?s)failed its check.*CT2_USE_MKL=1"):
+        export(tmp_path / "out", "ctranslate2", model, "--int8")
+    assert not list(tmp_path.iterdir())
 
 
 def both(**options):

@@ -20,6 +20,10 @@ _ACTIVATIONS = {
     "tanh": specs.Activation.Tanh,
 }
 _INT8_TOLERANCE = 0.25  # in the mean log-probability: no rounding, but a wrong layout, is above it
+_INT8_CAVEAT = (
+    "On an AMD CPU without VNNI, CTranslate2's default 8-bit kernels overflow and lose accuracy.\n"
+    "Set CT2_USE_MKL=1 there.\n"
+)
 
 _INSTRUCTIONS = """\
 # A translation model for CTranslate2
@@ -38,13 +42,15 @@ def translate(lines, source="{source}", target="{target}", beam={beam}):
     found = translator.translate_batch(batch, {options})
     return [{join}(each.hypotheses[0]{text}) for each in found]
 ```
-"""
+
+{caveat}"""
 
 
 class Ct2Target(Target):
     def __init__(self, source: Source, int8: bool) -> None:
         super().__init__(source)
         self._int8 = int8
+        self.caveat = _INT8_CAVEAT if int8 else ""
         # Any other first input depends on the direction, and so must come with each request.
         self._given = 1 if source.framing.start[0] == EOS else 0
 
@@ -133,6 +139,7 @@ class Ct2Target(Target):
             framed=", ".join([*map(as_code, framing.before), pieces, *map(as_code, framing.after)]),
             options=options,
             text=text,
+            caveat=self.caveat,
         )
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[Tensor]:

@@ -29,6 +29,8 @@ class Sample(NamedTuple):
 class Target(abc.ABC):
     """The writer for one library."""
 
+    caveat = ""  # what can make the library compute a sound folder badly
+
     def __init__(self, source: Source) -> None:
         self.source = source
 
@@ -60,7 +62,8 @@ def check(target: Target, folder: Path, samples: Sequence[Sample]) -> str:
         f"{errors.mean():.1e} on average, and by {errors.max():.1e} at most."
     )
     if not target.accepts(errors):
-        raise ExportError(f"Nothing was written, as the export failed its check {found}")
+        refusal = f"Nothing was written, as the export failed its check {found}\n{target.caveat}"
+        raise ExportError(refusal.strip())
     return found
 
 
