@@ -50,7 +50,7 @@ def main() -> None:
         for size, vocabulary, ranks, more in SETTINGS:
             data = workload.prepare(args.multi30k, Path(scratch), vocabulary)
             own = f"--arch fsdp_transformer_{size} --no-save {more}"
-            flags = workload.flags(data, workload.OURS, own)
+            flags = workload.flags(data, workload.OURS, "--bf16", own)
             plan, peak = predicted(flags, ranks), measured(flags, ranks)
             rows.append((size, vocabulary, ranks, more, plan / 1e9, peak / 1e9, plan / peak - 1))
             print(".", end="", file=sys.stderr, flush=True)

@@ -27,7 +27,7 @@ def run(flags: str, updates: int, until: int) -> tuple[list[float], str]:
 
 
 def measure(data: Path, layers: int, kinds: list[str], updates: int) -> None:
-    flags = workload.flags(data, workload.OURS, SAVERS, BIG.format(layers))
+    flags = workload.flags(data, workload.OURS, "--bf16", SAVERS, BIG.format(layers))
     rows = []
     for kind in kinds:
         # Saving starts after the last report, so the fresh peak is that of a run without it.

@@ -17,9 +17,13 @@ from tabulate import tabulate
 
 from benchmarks import transformers_peer, workload
 from benchmarks.jobs import PAD, Job, Report, fairseq_train
+from fsdp_mt.devices import multiplies_natively
 
 US, STOCK = "fsdp-mt", "stock fairseq"
 WARM_UP = 2
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Without bf16 units, transformers would run on torch's emulation, and lose for that alone.
+DTYPE = torch.bfloat16 if multiplies_natively(DEVICE, torch.bfloat16) else torch.float32
 
 
 class Setting(NamedTuple):
@@ -54,9 +58,10 @@ def take_turns(
         f"--no-save --max-tokens {args.tokens}",
         "--checkpoint-activations" * setting.recompute,
     )
-    peer = (workload.vocabulary_size(data), setting.recompute, args.attention)
+    peer = (workload.vocabulary_size(data), setting.recompute, args.attention, DTYPE)
+    precision = "--bf16" * (torch.bfloat16 == DTYPE)
     mains: dict[str, tuple[Any, ...]] = {
-        US: (fairseq_train, workload.flags(data, workload.OURS, *shared)),
+        US: (fairseq_train, workload.flags(data, workload.OURS, precision, *shared)),
         "transformers": (transformers_peer.train, *peer),
         STOCK: (fairseq_train, workload.flags(data, workload.STOCK, *shared)),
     }
@@ -112,11 +117,11 @@ def _flops(setting: Setting, report: Report) -> float:
 
 def product_peak() -> float:
     """The best FLOP/s of large square products on one thread or GPU, in bf16 or fp32."""
-    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 1024)
+    size = 8192 if DEVICE == "cuda" else 1024
     torch.set_num_threads(1)
     best = 0.0
     for dtype in (torch.bfloat16, torch.float32):
-        matrix, end = torch.randn(size, size, device=device).to(dtype), time.perf_counter() + 1
+        matrix, end = torch.randn(size, size, device=DEVICE).to(dtype), time.perf_counter() + 1
         while (start := time.perf_counter()) < end:
             (matrix @ matrix)[0, 0].item()
             best = max(best, 2 * size**3 / (time.perf_counter() - start))
@@ -147,7 +152,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--tokens", type=int, default=2048, help="the most in a rank's batch")
     parser.add_argument("--updates", type=int, default=7, help="timed, after the warm-up")
-    fastest = "sdpa" if torch.cuda.is_available() else "eager"
+    fastest = "sdpa" if DEVICE == "cuda" else "eager"
     parser.add_argument("--attention", default=fastest, help="that of transformers: sdpa or eager")
     parser.add_argument("--plot", type=Path, default=Path("bench.png"))
     args = parser.parse_args()
@@ -161,7 +166,8 @@ def main() -> None:
 
     titles = "Setting,System,Tokens/s,Our speed,GB a rank,Our memory,Share of peak,Last loss"
     formats = ("", "", ",.0f", ".2f", ".2f", ".2f", ".0%", ".2f")
-    print(f"\n{args.ranks} ranks. The matrix-product peak is {peak / 1e9:,.0f} GFLOP/s a rank.\n")
+    print(f"\n{args.ranks} ranks, with fsdp-mt and transformers in {DTYPE}.")
+    print(f"The matrix-product peak is {peak / 1e9:,.0f} GFLOP/s a rank.\n")
     print(tabulate(results, titles.split(","), "github", formats))
     plot(results, args.plot)
     print(f"\nThe plot is in {args.plot}.")

@@ -12,7 +12,9 @@ from benchmarks import workload
 from benchmarks.jobs import PAD, Turns
 
 
-def train(turns: Turns, vocabulary: int, recompute: bool, attention: str) -> None:
+def train(
+    turns: Turns, vocabulary: int, recompute: bool, attention: str, dtype: torch.dtype
+) -> None:
     """Takes an update on each batch that it is sent."""
     from transformers import M2M100Config, M2M100ForConditionalGeneration
 
@@ -28,11 +30,11 @@ def train(turns: Turns, vocabulary: int, recompute: bool, attention: str) -> Non
     torch.manual_seed(1)
     model = M2M100ForConditionalGeneration(M2M100Config.from_dict(options)).train()
     for side in (model.model.encoder, model.model.decoder):
-        side.embed_positions.bfloat16()  # a buffer, which `fully_shard` would leave in fp32
+        side.embed_positions.to(dtype)  # a buffer, which `fully_shard` would leave in fp32
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for unit in (*model.model.encoder.layers, *model.model.decoder.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
     optimizer = torch.optim.AdamW(model.parameters(), workload.LR, weight_decay=0, fused=True)
 
     while batch := turns.wait():

@@ -18,7 +18,7 @@ DROPOUT, ATTENTION_DROPOUT, SMOOTHING, CLIP, LR = 0.3, 0.1, 0.2, 1.0, 1e-4
 DATA_WORKERS = 4 if torch.cuda.is_available() else 0
 OURS = (
     f"--user-dir {Path(__file__).parent.parent / 'fairseq_plugins'} --task fsdp_translation "
-    "--arch fsdp_transformer_base --criterion fused_label_smoothed_cross_entropy --bf16"
+    "--arch fsdp_transformer_base --criterion fused_label_smoothed_cross_entropy"
 )
 STOCK = (
     "--task translation_multi_simple_epoch --arch transformer --encoder-normalize-before "
