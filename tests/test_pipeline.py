@@ -1,9 +1,12 @@
 """Pipelines against the reference, and what their stages check."""
 
 import functools
+import gc
 import itertools
 import random
 import threading
+import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -14,6 +17,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from fsdp_mt.errors import PipelineError
 from fsdp_mt.pipeline import replicas
 from fsdp_mt.pipeline.balance import balance_by_cost
+from fsdp_mt.pipeline.pipe import CheckedPipe, Spec, Stage
 from tests.compare import relative_error
 from tests.cpu_devices import number_of, place_gradients, strict_devices
 from tests.mixes import toy_task
@@ -282,6 +286,23 @@ def test_cpu_stages_take_turns_on_one_thread():
     trainer.train_step([batch(0, 5, 6, 7)])
     assert len(threads) == 1
     assert threading.current_thread() not in threads
+
+
+def test_a_pipe_waits_until_its_thread_has_freed_the_last_batch():
+    """A thread that is still freeing tensors when Python exits aborts the process."""
+    threads, specs = [], {"x": Spec(("rows",), torch.float32)}
+
+    def double(tensors):
+        threads.append(threading.current_thread())
+        doubled = 2 * tensors["x"]
+        weakref.finalize(doubled, time.sleep, 0.5)
+        return {"x": doubled}
+
+    pipe = CheckedPipe(specs, [Stage(double, specs, torch.device("cpu"))], 1, "never")
+    pipe({"x": torch.ones(3)})
+    del pipe
+    gc.collect()
+    assert [thread.is_alive() for thread in threads] == [False]
 
 
 def test_the_chosen_balance_has_the_cheapest_costliest_stage():

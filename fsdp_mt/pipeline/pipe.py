@@ -1,5 +1,6 @@
 """fairscale's `Pipe`, for named tensors whose shapes change with every batch."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from fairscale.nn.pipe import Pipe, is_recomputing, microbatch
-from fairscale.nn.pipe.worker import join_workers
+from fairscale.nn.pipe.worker import Task, join_workers
 from torch import Tensor, nn
 
 from fsdp_mt.errors import PipelineError
@@ -58,7 +59,8 @@ class CheckedPipe(Pipe):
                 checkpoint=checkpoint,
             )
         self._takes, self._gives, self._label = borders[0], borders[-1], label
-        weakref.finalize(self, _end_threads, self.pipeline.in_queues, self.pipeline.out_queues)
+        queues = self.pipeline.in_queues, self.pipeline.out_queues
+        weakref.finalize(self, _end_threads, set(map(_thread_between, *queues)), *queues)
 
     def forward(self, batch: Tensors) -> Tensors:
         if any(torch.is_autocast_enabled(device.type) for device in self.devices):
@@ -156,8 +158,21 @@ def _asking_for_gradient(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_() if is_missing else tensor
 
 
-def _end_threads(in_queues: list[Any], out_queues: list[Any]) -> None:
+def _thread_between(in_queue: Any, out_queue: Any) -> threading.Thread:
+    """Pipe keeps no handle on its threads, so this asks one for its own."""
+    in_queue.put(Task(None, compute=threading.current_thread, finalize=None))
+    thread: threading.Thread
+    _, (_, thread) = out_queue.get()
+    return thread
+
+
+def _end_threads(
+    threads: set[threading.Thread], in_queues: list[Any], out_queues: list[Any]
+) -> None:
     """Pipe would do this in a destructor, which at exit waits for threads that no longer run."""
     join_workers(in_queues, out_queues)
+    # They free their last batch after reporting their end, and would abort an exiting process.
+    for thread in threads:
+        thread.join()
     in_queues.clear()
     out_queues.clear()
