@@ -17,13 +17,10 @@ from tabulate import tabulate
 
 from benchmarks import transformers_peer, workload
 from benchmarks.jobs import PAD, Job, Report, fairseq_train
-from fsdp_mt.devices import multiplies_natively
+from benchmarks.workload import DEVICE, DTYPE
 
 US, STOCK = "fsdp-mt", "stock fairseq"
 WARM_UP = 2
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# Without bf16 units, transformers would run on torch's emulation, and lose for that alone.
-DTYPE = torch.bfloat16 if multiplies_natively(DEVICE, torch.bfloat16) else torch.float32
 
 
 class Setting(NamedTuple):
@@ -58,7 +55,7 @@ def take_turns(
         f"--no-save --max-tokens {args.tokens}",
         "--checkpoint-activations" * setting.recompute,
     )
-    peer = (workload.vocabulary_size(data), setting.recompute, args.attention, DTYPE)
+    peer = (workload.vocabulary_size(data), setting.recompute, args.attention)
     precision = "--bf16" * (torch.bfloat16 == DTYPE)
     mains: dict[str, tuple[Any, ...]] = {
         US: (fairseq_train, workload.flags(data, workload.OURS, precision, *shared)),

@@ -12,13 +12,11 @@ from benchmarks import workload
 from benchmarks.jobs import PAD, Turns
 
 
-def train(
-    turns: Turns, vocabulary: int, recompute: bool, attention: str, dtype: torch.dtype
-) -> None:
+def train(turns: Turns, vocabulary: int, recompute: bool, attention: str) -> None:
     """Takes an update on each batch that it is sent."""
     from transformers import M2M100Config, M2M100ForConditionalGeneration
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device, dtype = workload.DEVICE, workload.DTYPE
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     mesh = init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))

@@ -10,12 +10,16 @@ import torch
 
 from benchmarks.prepare import made_up_pairs, write
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.devices import multiplies_natively
 
 PAIRS, LANGUAGES = "en-de,en-fr,en-cs", "cs,de,en,fr"
 DROPOUT, ATTENTION_DROPOUT, SMOOTHING, CLIP, LR = 0.3, 0.1, 0.2, 1.0, 1e-4
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Without bf16 units, transformers would run on torch's emulation, and lose for that alone.
+DTYPE = torch.bfloat16 if multiplies_natively(DEVICE, torch.bfloat16) else torch.float32
 # transformers is handed finished batches. Making one can take as long as a GPU's update, so there
 # fairseq makes them beside the update. CPU ranks have no core to spare, and lose under 1%.
-DATA_WORKERS = 4 if torch.cuda.is_available() else 0
+DATA_WORKERS = 4 if DEVICE == "cuda" else 0
 OURS = (
     f"--user-dir {Path(__file__).parent.parent / 'fairseq_plugins'} --task fsdp_translation "
     "--arch fsdp_transformer_base --criterion fused_label_smoothed_cross_entropy"
@@ -23,7 +27,7 @@ OURS = (
 STOCK = (
     "--task translation_multi_simple_epoch --arch transformer --encoder-normalize-before "
     "--decoder-normalize-before --criterion label_smoothed_cross_entropy --min-params-to-wrap 0 "
-    + ("--fp16" if torch.cuda.is_available() else "--distributed-backend gloo")  # it has no bf16
+    + ("--fp16" if DEVICE == "cuda" else "--distributed-backend gloo")  # it has no bf16
 )
 
 
