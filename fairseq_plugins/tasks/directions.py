@@ -61,7 +61,7 @@ class DirectionLog:
         tables = [log["directions"] for log in logs if "directions" in log]
         if not tables:
             return
-        sums = torch.stack(tables).sum(dim=0).tolist()
+        sums = sum(tables).tolist()
         total = sum(sentences for sentences, _, _ in sums)
         for name, (sentences, tokens, loss) in zip(self._names, sums, strict=True):
             if with_shares and total:
