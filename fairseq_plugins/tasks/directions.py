@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
-from fairseq.data import BaseWrapperDataset, Dictionary
+from fairseq.data import Dictionary
 from fairseq.logging import metrics
 
 from fairseq_plugins.criterions.fused_cross_entropy import (
     LOSS_RECEIVER,
     FusedLabelSmoothedCrossEntropy,
 )
+from fairseq_plugins.data.tagged import TaggedDataset
 
 _STOCK_CRITERIONS = (CrossEntropyCriterion, LabelSmoothedCrossEntropyCriterion)
 
@@ -41,9 +42,10 @@ class DirectionLog:
 
     def tag(self, dataset: Any, names: Iterable[str]) -> None:
         """Have a joint dataset's corpora, which have these directions, mark their sentences."""
+        offsets = (self._names.index(name) * _IDS_PER_DIRECTION for name in names)
         dataset.datasets = [
-            corpus if isinstance(corpus, _Tagged) else _Tagged(corpus, self._names.index(name))
-            for corpus, name in zip(dataset.datasets, names, strict=True)
+            corpus if isinstance(corpus, TaggedDataset) else TaggedDataset(corpus, offset)
+            for corpus, offset in zip(dataset.datasets, offsets, strict=True)
         ]
 
     def count(self, step: Callable[[dict[str, Any]], _Result], sample: dict[str, Any]) -> _Result:
@@ -69,19 +71,6 @@ class DirectionLog:
             if self._has_losses:
                 bits = loss / tokens / math.log(2) if tokens else None
                 metrics.log_scalar(f"loss_{name}", bits, tokens, 2100, round=3)
-
-
-class _Tagged(BaseWrapperDataset):
-    def __init__(self, dataset: Any, direction: int) -> None:
-        super().__init__(dataset)
-        self._offset = direction * _IDS_PER_DIRECTION
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        item = self.dataset[index]
-        return item | {"id": int(item["id"]) + self._offset}
-
-    def collater(self, samples: list[Any], **options: Any) -> Any:
-        return self.dataset.collater(samples, **options)
 
 
 def _by_token(
