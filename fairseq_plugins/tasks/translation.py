@@ -22,6 +22,8 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 
 from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
+from fairseq_plugins.data.datasets import is_vectorized, vectorize
+from fairseq_plugins.data.unwrapping import UnsupportedDataError
 from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
 from fairseq_plugins.tasks.directions import DirectionLog
 from fairseq_plugins.tasks.language_settings import (
@@ -53,6 +55,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     direction_log: DirectionLog | None = None  # once there is a criterion
     hf_tokenizer: str | None = None  # the class of the one that the model was imported with
     _earlier_directions: Sequence[str] = ()  # of the checkpoint that the run started from
+    _logged_slow_collation = False
 
     def __init__(
         self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
@@ -168,6 +171,22 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
                 self.datasets[split], "keys", self.args.lang_pairs
             )  # like main:en-de
             self.direction_log.tag(self.datasets[split], (key.split(":")[-1] for key in keys))
+            if is_vectorized(self.datasets[split]):  # an iterator is older than the tags
+                self._vectorize(self.datasets[split])
+
+    def get_batch_iterator(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        # Not in load_dataset, after which a subclass may still wrap the corpora.
+        if dataset in self.datasets.values():
+            self._vectorize(dataset)
+        return super().get_batch_iterator(dataset, *args, **kwargs)
+
+    def _vectorize(self, dataset: Any) -> None:
+        try:
+            vectorize(dataset)
+        except UnsupportedDataError as reason:
+            if not self._logged_slow_collation:
+                logger.info("Collating sentence by sentence, because the data has %s.", reason)
+            self._logged_slow_collation = True
 
     def train_step(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
         return self._counted(super().train_step, sample, *args, **kwargs)
