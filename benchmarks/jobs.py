@@ -1,170 +1,177 @@
-"""Training jobs that take one update at a time, so that a benchmark can alternate between them."""
+"""Ranks that stay alive and act when asked, so that a benchmark can alternate between jobs.
+
+A job may run another checkout of fsdp-mt, so what ranks import of it must stay little.
+"""
 
 import contextlib
-import multiprocessing
+import math
 import os
-import re
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
 from fsdp_mt.devices import limit_kernel_caches, tune_malloc_of_children
 
-Batch = dict[str, np.ndarray]  # "source", "previous" and "target", each (sentences, length)
-PAD = 1
+ROOT = Path(__file__).resolve().parent.parent
 
 
-class Report(NamedTuple):
-    """What a rank says after an update."""
-
-    seconds: float
-    peak_bytes: int  # since it started: resident on the CPU, or reserved on a GPU
-    loss: float
-    batch: Batch
-
-
-class Turns:
-    """A rank's end of the line to the benchmark."""
-
-    def __init__(self, line: Connection) -> None:
-        self._line, self._start, self._peak = line, time.perf_counter(), 0
-
-    def wait(self) -> Any:
-        """Sleep until it is this job's turn. Returns what the benchmark has sent with it."""
-        self._line.send("ready")
-        message = self._line.recv()
-        self._start = time.perf_counter()
-        return message
-
-    def report(self, loss: float, batch: Batch) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - self._start
-        self._peak = max(self._peak, peak_bytes())
-        self._line.send(Report(seconds, self._peak, loss, batch))
-
-
-def peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_reserved()
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+class JobError(Exception):
+    """A rank has died or stalled. The message ends with the end of the job's log."""
 
 
 class Job(contextlib.AbstractContextManager["Job"]):
-    """Ranks of one thread that run `main(turns, *args)`, in the environment that torchrun gives."""
+    """Ranks that run `main(line, *args)`, in the environment that torchrun gives.
 
-    def __init__(self, ranks: int, main: Callable[..., None], *args: Any) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 (closed on exit)
-        self._lines, self._processes = [], []
-        tune_malloc_of_children()  # as fsdp-mt's launcher does for CPU ranks
-        context = multiprocessing.get_context("spawn")
+    Args:
+        checkout: where the ranks import fsdp-mt from. `benchmarks` is always this one.
+        on_cpu: hides the GPUs. CPU ranks have one thread each, and GPU ranks choose their own.
+        timeout: the most seconds to wait for an answer.
+    """
+
+    def __init__(
+        self,
+        ranks: int,
+        main: Callable[..., None],
+        *args: Any,
+        checkout: Path = ROOT,
+        on_cpu: bool = False,
+        timeout: float = math.inf,
+    ) -> None:
+        self._timeout = timeout
+        self._scratch = tempfile.TemporaryDirectory()
+        self._folder = Path(self._scratch.name)
+        (self._folder / "benchmarks").symlink_to(ROOT / "benchmarks")  # ahead of the checkout's
+        self._lines: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        env = _environment(checkout, on_cpu or not torch.cuda.is_available())
         for rank in range(ranks):
-            env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-            env |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks}
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(env, self._log.name, theirs, main, args))
-            process.start()
-            theirs.close()
-            self._lines.append(ours)
-            self._processes.append(process)
-        self._is_ready = False  # so that several jobs can start side by side
+            self._start(
+                env | {"RANK": f"{rank}", "LOCAL_RANK": f"{rank}", "WORLD_SIZE": f"{ranks}"}
+            )
+        self.send((main, args))
 
-    def update(self, messages: list[Any] | None = None) -> list[Report]:
-        """Have the ranks take an update. When this returns, they sleep again."""
-        self._send(messages or [None] * len(self._lines))
-        reports = self._receive()
-        self._receive()
-        return reports
+    def _start(self, env: dict[str, str]) -> None:
+        ours, theirs = Pipe()
+        code = f"from benchmarks.jobs import run_rank; run_rank({theirs.fileno()})"
+        with theirs, (self._folder / "log").open("a") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-X", "faulthandler", "-c", code],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                cwd=self._folder,
+                env=env,
+            )
+        self._lines.append(ours)
+        self._processes.append(process)
+
+    def ask(self, message: Any = None) -> list[Any]:
+        """Each rank's answer. When this returns, the ranks sleep again."""
+        self.send(message)
+        return self.receive()
+
+    def send(self, message: Any) -> None:
+        self.send_each([message] * len(self._lines))
+
+    def send_each(self, messages: list[Any]) -> None:
+        for line, message in zip(self._lines, messages, strict=True):
+            with contextlib.suppress(OSError):  # `receive` reports a rank that has died
+                line.send(message)
+
+    def receive(self) -> list[Any]:
+        answers: dict[Any, Any] = {}
+        deadline = time.monotonic() + self._timeout
+        while waiting := [line for line in self._lines if line not in answers]:
+            ready: list[Any] = wait(waiting, timeout=1)
+            try:
+                answers |= {line: line.recv() for line in ready}
+            except (EOFError, OSError):
+                raise self._failure("A rank has died") from None
+            # A dead rank's children can hold its line open.
+            if not ready and any(process.poll() is not None for process in self._processes):
+                raise self._failure("A rank has died")
+            if not ready and time.monotonic() > deadline:
+                raise self._failure(f"A rank has not answered in {self._timeout:g} seconds")
+        return [answers[line] for line in self._lines]
 
     def finish(self) -> str:
         """Let the ranks run to their end, and return their log."""
-        self._send([None] * len(self._lines))
-        for process in self._processes:
-            process.join()
-        if any(process.exitcode for process in self._processes):
-            sys.exit(f"A job has failed:\n{self.log()}")
+        self.send(None)
+        if any(process.wait() for process in self._processes):
+            raise self._failure("A rank has failed")
         return self.log()
 
     def log(self) -> str:
-        return Path(self._log.name).read_text()
+        return (self._folder / "log").read_text(errors="replace")
 
-    def _send(self, messages: list[Any]) -> None:
-        if not self._is_ready:
-            self._receive()
-            self._is_ready = True
-        for line, message in zip(self._lines, messages, strict=True):
-            line.send(message)
+    def _failure(self, what: str) -> JobError:
+        for process in self._processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)  # so that it can finish its traceback
+        self._kill()
+        statuses = [process.returncode for process in self._processes]
+        lines = [line[:300] for line in self.log().splitlines()[-60:]]
+        return JobError("\n".join([f"{what} (exit status {statuses}). The log ends:", *lines]))
 
-    def _receive(self) -> list[Any]:
-        try:
-            return [line.recv() for line in self._lines]
-        except EOFError:
-            log = self.log()
-            self.__exit__()
-            sys.exit(f"A job has failed:\n{log[-5000:]}")
-
-    def __exit__(self, *error: Any) -> None:
+    def _kill(self) -> None:
         for process in self._processes:
             process.kill()
-            process.join()
-        self._log.close()
+        for process in self._processes:
+            process.wait()
+
+    def __exit__(self, *error: Any) -> None:
+        self._kill()
+        for line in self._lines:
+            line.close()
+        self._scratch.cleanup()
 
 
-def _serve(env: dict[str, Any], log: str, line: Connection, main: Any, args: Any) -> None:
-    os.environ.update({key: str(value) for key, value in env.items()})
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
-    multiprocessing.set_start_method("fork", force=True)  # for data workers, as under torchrun
-    torch.set_num_threads(1)
+def _environment(checkout: Path, on_cpu: bool) -> dict[str, str]:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    env = _cpu_environment() if on_cpu else dict(os.environ)
+    if not on_cpu:
+        env.pop("OMP_NUM_THREADS", None)
+    inherited = [os.path.abspath(path) for path in env.get("PYTHONPATH", "").split(":") if path]
+    return env | {
+        "PYTHONPATH": ":".join([str(checkout.resolve()), *inherited]),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def _cpu_environment() -> dict[str, str]:
+    """What fsdp-mt's launcher gives CPU ranks. GPU jobs that start later must not inherit it."""
+    before = set(os.environ)
+    tune_malloc_of_children()
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    for name in set(os.environ) - before:
+        del os.environ[name]
+    return env
+
+
+def run_rank(descriptor: int) -> None:
     limit_kernel_caches()  # as fsdp-mt does for itself
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # as fsdp-mt does for gloo
-    main(Turns(line), *args)
+    if not torch.cuda.is_available():
+        torch.set_num_threads(1)
+        with contextlib.suppress(OSError):  # as fsdp-mt does for gloo, where it is allowed
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    line = Connection(descriptor)
+    main, args = line.recv()
+    main(line, *args)
 
 
-def fairseq_train(turns: Turns, flags: str) -> None:
-    """`fairseq-train`, waiting for its turn before the first update and after each."""
-    from fairseq.tasks import FairseqTask
-    from fairseq_cli import train
-
-    if "--user-dir" not in flags and not torch.cuda.is_available():
-        from benchmarks import stock_on_cpu
-
-        stock_on_cpu.apply()
-    step, epoch, after_update = FairseqTask.train_step, train.train, train.validate_and_save
-    last: list[Any] = []
-
-    def noted_step(task: Any, sample: Any, **rest: Any) -> Any:
-        result = step(task, sample, **rest)
-        last[:] = result[0].detach(), sample
-        return result
-
-    def wait_then_train(*args: Any) -> Any:
-        train.train = epoch
-        turns.wait()
-        return epoch(*args)
-
-    def report_then_wait(*args: Any) -> Any:
-        loss, sample = last
-        inputs = sample["net_input"]
-        tensors = (inputs["src_tokens"], inputs["prev_output_tokens"], sample["target"])
-        arrays = (tensor.cpu().numpy() for tensor in tensors)
-        batch = dict(zip(("source", "previous", "target"), arrays, strict=True))
-        turns.report(float(loss) / sample["ntokens"], batch)
-        turns.wait()
-        return after_update(*args)
-
-    FairseqTask.train_step = noted_step
-    train.train, train.validate_and_save = wait_then_train, report_then_wait
-    sys.argv = ["fairseq-train", *flags.split()]
-    train.cli_main()
-    print(f"The whole run's peak was {peak_bytes()} bytes.")
+def serve(line: Connection, trainee: Any) -> None:
+    """Answer each function that is sent with its result for this rank's trainee."""
+    while function := line.recv():
+        line.send(function(trainee))

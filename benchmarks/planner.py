@@ -13,7 +13,8 @@ from fairseq import options
 from tabulate import tabulate
 
 from benchmarks import workload
-from benchmarks.jobs import Job, fairseq_train
+from benchmarks.fairseq_ranks import fairseq_train
+from benchmarks.jobs import Job
 from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf, parse_args_and_arch
 from fairseq_plugins.planner import make_plan
 
@@ -37,8 +38,8 @@ def predicted(flags: str, ranks: int) -> int:
 
 def measured(flags: str, ranks: int) -> int:
     with Job(ranks, fairseq_train, flags) as job:
-        reports = [job.update() for _ in range(UPDATES)]
-    return max(report.peak_bytes for report in reports[-1])
+        peaks = [job.ask() for _ in range(UPDATES)]
+    return max(peaks[-1])
 
 
 def main() -> None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from tabulate import tabulate
 
 from benchmarks import workload
-from benchmarks.jobs import Job, fairseq_train
+from benchmarks.fairseq_ranks import fairseq_train
+from benchmarks.jobs import Job
 
 SAVERS = "--checkpoint-activations --cpu-offload --optimizer cpu_adam --max-tokens 256"
 BIG = "--arch fsdp_transformer_big --encoder-layers {0} --decoder-layers {0}"
@@ -22,8 +23,8 @@ KINDS = {"full": "", "sharded": "--use-sharded-state"}
 def run(flags: str, updates: int, until: int) -> tuple[list[float], str]:
     """Each rank's peak in GB after that many updates, and the log of the whole run."""
     with Job(2, fairseq_train, f"{flags} --max-update {until}") as job:
-        reports = [job.update() for _ in range(updates)]
-        return [report.peak_bytes / 1e9 for report in reports[-1]], job.finish()
+        peaks = [job.ask() for _ in range(updates)]
+        return [peak / 1e9 for peak in peaks[-1]], job.finish()
 
 
 def measure(data: Path, layers: int, kinds: list[str], updates: int) -> None:

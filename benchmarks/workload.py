@@ -1,9 +1,13 @@
 """The data and the flags that the training benchmarks share."""
 
 import argparse
+import contextlib
+import functools
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,13 +16,13 @@ from benchmarks.prepare import made_up_pairs, write
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.devices import multiplies_natively
 
+US, PEER = "fsdp-mt", "transformers"
 PAIRS, LANGUAGES = "en-de,en-fr,en-cs", "cs,de,en,fr"
 DROPOUT, ATTENTION_DROPOUT, SMOOTHING, CLIP, LR = 0.3, 0.1, 0.2, 1.0, 1e-4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Without bf16 units, transformers would run on torch's emulation, and lose for that alone.
 DTYPE = torch.bfloat16 if multiplies_natively(DEVICE, torch.bfloat16) else torch.float32
-# transformers is handed finished batches. Making one can take as long as a GPU's update, so there
-# fairseq makes them beside the update. CPU ranks have no core to spare, and lose under 1%.
+# For the benchmarks that run fairseq's whole loop. CPU ranks have no core to spare for workers.
 DATA_WORKERS = 4 if DEVICE == "cuda" else 0
 OURS = (
     f"--user-dir {Path(__file__).parent.parent / 'fairseq_plugins'} --task fsdp_translation "
@@ -35,6 +39,25 @@ def add_corpus_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--multi30k", metavar="DIR", type=Path, help="its data/task1/raw (default: made-up text)"
     )
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    add_corpus_argument(parser)
+    parser.add_argument(
+        "--data",
+        metavar="DIR",
+        type=Path,
+        help="keeps the prepared corpus, for later runs to reuse",
+    )
+
+
+@contextlib.contextmanager
+def data_folders(args: argparse.Namespace) -> Iterator[Callable[[int], Path]]:
+    """A function from a vocabulary's size to its data folder. The corpus is prepared only once."""
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = (args.data or Path(temporary)).resolve()
+        scratch.mkdir(parents=True, exist_ok=True)
+        yield functools.partial(prepare, args.multi30k, scratch)
 
 
 def prepare(multi30k: Path | None, scratch: Path, vocabulary: int) -> Path:
