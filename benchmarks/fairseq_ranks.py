@@ -109,8 +109,9 @@ def serve_trainer(line: Connection, flags: str, updates: int) -> None:
         _check_one_checkout()
         serve(line, trainee)
 
+    # fairseq tries its folder with a file of a fixed name, so jobs side by side can't share one.
     with instead_of_the_loop(use, updates):
-        _run(f"{flags} {COLLATE_AHEAD}")
+        _run(f"{flags} {COLLATE_AHEAD} --save-dir checkpoints")
 
 
 def _check_one_checkout() -> None:

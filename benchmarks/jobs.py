@@ -6,7 +6,6 @@ A job may run another checkout of fsdp-mt, so what ranks import of it must stay 
 import contextlib
 import math
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fsdp_mt.devices import limit_kernel_caches, tune_malloc_of_children
 
 ROOT = Path(__file__).resolve().parent.parent
+HOST = "127.0.0.1"
 
 
 class JobError(Exception):
@@ -51,7 +52,9 @@ class Job(contextlib.AbstractContextManager["Job"]):
         (self._folder / "benchmarks").symlink_to(ROOT / "benchmarks")  # ahead of the checkout's
         self._lines: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        env = _environment(checkout, on_cpu or not torch.cuda.is_available())
+        # As under torchrun. A port left for rank 0 to open could be taken by another job meanwhile.
+        self._store = dist.TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
+        env = _environment(checkout, on_cpu or not torch.cuda.is_available(), self._store.port)
         for rank in range(ranks):
             self._start(
                 env | {"RANK": f"{rank}", "LOCAL_RANK": f"{rank}", "WORLD_SIZE": f"{ranks}"}
@@ -135,18 +138,19 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self._scratch.cleanup()
 
 
-def _environment(checkout: Path, on_cpu: bool) -> dict[str, str]:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+def _environment(checkout: Path, on_cpu: bool, port: int) -> dict[str, str]:
     env = _cpu_environment() if on_cpu else dict(os.environ)
     if not on_cpu:
         env.pop("OMP_NUM_THREADS", None)
     inherited = [os.path.abspath(path) for path in env.get("PYTHONPATH", "").split(":") if path]
     return env | {
         "PYTHONPATH": ":".join([str(checkout.resolve()), *inherited]),
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": HOST,
         "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
 
 
