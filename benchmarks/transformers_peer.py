@@ -40,7 +40,7 @@ class _MicroBatch(NamedTuple):
 
 class PeerTrainee:
     def __init__(self, options: PeerOptions) -> None:
-        self._model = _sharded(_model(options), options)
+        self._model = _sharded(build_model(options), options)
         self._params = list(self._model.parameters())
         self._optimizer = torch.optim.AdamW(self._params, workload.LR, weight_decay=0, fused=True)
         self._upcoming: Iterator[list[_MicroBatch]] = iter([])
@@ -89,7 +89,7 @@ def _finished(batches: list[Batch]) -> list[_MicroBatch]:
     return finished
 
 
-def _model(options: PeerOptions) -> Any:
+def build_model(options: PeerOptions) -> Any:
     from transformers import M2M100Config, M2M100ForConditionalGeneration
 
     size = options.size

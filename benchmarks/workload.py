@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import shutil
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="DIR",
         type=Path,
-        help="keeps the prepared corpus, for later runs to reuse",
+        help="keeps the prepared corpus. One that is there already wins over --multi30k",
     )
 
 
@@ -65,8 +66,9 @@ def prepare(multi30k: Path | None, scratch: Path, vocabulary: int) -> Path:
     base, folder = scratch / "data", scratch / f"data-{vocabulary}"
     if not base.exists():
         if multi30k is None:
+            pairs = list(itertools.islice(made_up_pairs(), 29_000))
             for language in ("de", "fr", "cs"):
-                write(scratch / "train", Pair("en", language), made_up_pairs(), 29_000)
+                write(scratch / "train", Pair("en", language), iter(pairs), len(pairs))
         command = [sys.executable, "-m", "fsdp_mt_cli", "prepare", "--pairs", PAIRS]
         command += ["--train", f"{multi30k or scratch}/train", "--out", str(base)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
