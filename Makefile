@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint bench install
+.PHONY: demo test lint bench check-gpu install
 
 demo: $(INSTALLED)
 	@$(BIN)/fsdp-mt demo
@@ -19,6 +19,10 @@ lint: $(INSTALLED)
 # With MULTI30K=DIR, it runs on that corpus instead of made-up text.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training $(if $(MULTI30K),--multi30k $(MULTI30K))
+
+# Writes check-gpu.md. PARTS="speed profile" picks from tests, speed, offload, host and profile.
+check-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.check_gpu $(PARTS) $(if $(MULTI30K),--multi30k $(MULTI30K))
 
 install: $(INSTALLED)
 
