@@ -25,6 +25,24 @@ class FsdpOptions:
             "implies --checkpoint-activations",
         },
     )
+    row_width: int = field(
+        default=0,
+        metadata={
+            "flag": "--row-width",
+            "type": int,
+            "metavar": "N",
+            "help": "pack several sentences into each row of N tokens, so that micro-batches have "
+            "a static shape; 0 is off",
+        },
+    )
+    deterministic: bool = field(
+        default=False,
+        metadata={
+            "flag": "--deterministic",
+            "action": "store_true",
+            "help": "use only kernels that give bitwise identical results from run to run",
+        },
+    )
     trace: bool = field(
         default=False,
         metadata={

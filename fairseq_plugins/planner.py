@@ -13,7 +13,8 @@ from fairseq_plugins.checkpoints.stored_config import plain
 from fairseq_plugins.models.architectures import complete_options, is_ours
 from fairseq_plugins.training.checks import is_sharded
 from fairseq_plugins.training.savers import fsdp_options, policy_problem
-from fairseq_plugins.training.sharded import half_dtype, uses_cuda
+from fairseq_plugins.training.sharded import uses_cuda
+from fairseq_plugins.training.step_settings import half_dtype
 from fsdp_mt.devices import multiplies_natively
 from fsdp_mt.errors import OptionError
 from fsdp_mt.planning import machine

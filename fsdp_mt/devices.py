@@ -1,58 +1,76 @@
 """Streams, events and pinned memory. On CPU they do nothing, so that both run one code path."""
 
-import collections
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+_NOTHING = contextlib.nullcontext()
+
 
 class SideStream:
-    """A queue of transfers that runs beside the stream that computes."""
+    """A queue of transfers that runs beside the stream that computes.
 
-    def __init__(self, device: torch.device) -> None:
+    Args:
+        is_needed: if not, its work runs on the stream that computes, which costs the host less.
+    """
+
+    def __init__(self, device: torch.device, is_needed: bool = True) -> None:
         self._index = device.index  # torch takes several times as long to read a device
-        self._backend = torch.get_device_module(device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
+        self._stream = torch.cuda.Stream(device) if is_needed and device.type == "cuda" else None
+        self._borrowed: tuple[torch.Tensor, torch.cuda.Event] | None = None
 
     def active(self) -> AbstractContextManager[Any]:
         """A context in which work is queued here."""
-        return self._backend.stream(self._stream)
-
-    def wait_for_compute(self) -> None:
-        """Start later work here only after what has been computed so far."""
-        self._stream.wait_stream(self._backend.current_stream(self._index))
-
-    def hold_compute(self, event: torch.cuda.Event | None = None) -> None:
-        """Make the computation wait for an event of this stream, or for all its work so far."""
-        compute = self._backend.current_stream(self._index)
-        if event is None:
-            compute.wait_stream(self._stream)
-        else:
-            compute.wait_event(event)
+        return _NOTHING if self._stream is None else torch.cuda.stream(self._stream)
 
     def mark(self) -> torch.cuda.Event | None:
         """An event that passes when the work queued so far is done."""
-        return self._stream.record_event()
+        return None if self._stream is None else self._stream.record_event()
 
+    def mark_compute(self) -> torch.cuda.Event | None:
+        """An event that passes when what has been computed so far is done."""
+        return None if self._stream is None else self._compute.record_event()
 
-class Throttle:
-    """Keeps the host from getting more than a few marks ahead of the stream that computes."""
+    def wait_for_compute(self, event: torch.cuda.Event | None = None) -> None:
+        """Start later work here only after that event, or after what has been computed so far."""
+        if self._stream is not None:
+            self._stream.wait_event(event or self._compute.record_event())
 
-    def __init__(self, device: torch.device, ahead: int) -> None:
-        self._device = device
-        self._ahead = ahead
-        self._marks: collections.deque[torch.cuda.Event] = collections.deque()
+    def hold_compute(self, event: torch.cuda.Event | None = None) -> None:
+        """Make the computation wait for an event of this stream, or for all its work so far."""
+        if self._stream is not None:
+            self._compute.wait_event(event or self._stream.record_event())
 
-    def mark(self) -> None:
-        if self._device.type == "cuda":
-            self._marks.append(torch.cuda.current_stream(self._device.index).record_event())
+    @contextlib.contextmanager
+    def borrowing(self, tensor: torch.Tensor) -> Iterator[None]:
+        """Queue work here that reads a tensor which has just been computed.
 
-    def wait(self) -> None:
-        while len(self._marks) > self._ahead:
-            self._marks.popleft().synchronize()
+        The tensor is held until the next one comes. `record_stream` would free its memory only
+        when the device gets there, so a host that is far ahead would pile such tensors up.
+        """
+        self.give_back()
+        self.wait_for_compute()
+        try:
+            with self.active():
+                yield
+        finally:
+            if self._stream is not None:
+                self._borrowed = tensor, self._stream.record_event()
+
+    def give_back(self) -> None:
+        """Make the computation wait for the work on the borrowed tensor, and let that go."""
+        if self._borrowed is not None:
+            self.hold_compute(self._borrowed[1])
+            self._borrowed = None
+
+    @property
+    def _compute(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._index)
 
 
 def keep_for_current_stream(tensor: torch.Tensor) -> None:
@@ -69,6 +87,18 @@ def host_buffer(like: torch.Tensor, peer: torch.device) -> torch.Tensor:
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy of a host tensor on the device: separate storage on CPU too, as it is on a GPU."""
     return tensor.to(device, non_blocking=True, copy=True)
+
+
+def upload_batch(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A part of a batch on the device. A copy from unpinned memory could make the host wait."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def download(tensor: torch.Tensor, host: torch.Tensor) -> torch.Tensor:
+    """Start a copy into a `host_buffer`, and return that. It may be read after the next wait."""
+    return host.copy_(tensor, non_blocking=True)
 
 
 def synchronize(device: torch.device) -> None:

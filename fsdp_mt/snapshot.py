@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict, set})
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN = _ATOMS | {tuple, list, dict, set}
+
+
+class Constant:
+    """Marks a value that never changes and needs no gradient, so that nobody looks inside it."""
 
 
 class Snapshot:
@@ -36,9 +41,19 @@ class Snapshot:
         return _Builder(self._stream, [*tensors, *reversed(self._shared)]).load()
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Each distinct tensor in a value, however deep."""
-    return Snapshot.take(value)[1]
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    """The tensors in these values, however deep. Flat arguments are spared the walk by pickle."""
+    found: list[torch.Tensor] = []
+    for value in values:
+        if value.__class__ in _ATOMS:
+            continue
+        if isinstance(value, torch.Tensor):
+            found += (value,)
+        elif value.__class__ is tuple:
+            found += tensors_in(*value)
+        elif not isinstance(value, Constant):
+            found += Snapshot.take(value)[1]
+    return found
 
 
 class _Walker(pickle.Pickler):
@@ -73,7 +88,7 @@ class _Builder(pickle.Unpickler):
 
 
 def _is_shared(obj: Any) -> bool:
-    if callable(obj) or isinstance(obj, ModuleType | Enum) or type(obj) is object:
+    if callable(obj) or isinstance(obj, Constant | ModuleType | Enum) or type(obj) is object:
         return True
     try:
         # A string is the name of a global, such as a dtype.

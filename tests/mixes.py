@@ -54,6 +54,8 @@ class Mix:
     dropout: float = 0.0
     device: str = "cpu"
     shard_group_size: int | None = None
+    row_width: int = 0
+    longest: int = 8  # sentence, in tokens
 
     @classmethod
     def draw(cls, seed, **fixed):
@@ -72,26 +74,32 @@ class Mix:
             "layerdrop": rng.choice([0, 0, 0.3, 0.5]),
             "forwards": rng.choice([1, 1, 2]),
         }
+        if (drawn | fixed)["our_model"] and rng.random() < 0.5:
+            drawn |= {"row_width": rng.choice([8, 16, 128]), "longest": rng.choice([8, 40, 300])}
         return cls(seed, **drawn | fixed)
 
     def batches(self, update):
         """An update's micro-batches, which the ranks take in turn."""
         count = self.ranks * self.accumulation - self.missing_batches * (update == UPDATES - 1)
-        return [batch(self.seed * 1000 + update * 100 + index) for index in range(count)]
+        first = self.seed * 1000 + update * 100
+        return [batch(first + index, longest=self.longest) for index in range(count)]
 
     def kept_layers(self, update, side):
         draws = np.random.default_rng((self.seed, update, side)).random(LAYERS)
         return [depth for depth in range(LAYERS) if draws[depth] > self.layerdrop]
 
 
-def batch(seed, vocabulary=31):
+def batch(seed, vocabulary=31, longest=8):
     rng = random.Random(seed)
     rows = rng.randint(1, 5)
 
+    def words():
+        if longest <= 8:
+            return rng.randint(1, longest - 1)
+        return rng.choice([0, rng.randrange(8), rng.randrange(longest), longest - 1])
+
     def sentences():
-        return [
-            [rng.randrange(4, vocabulary) for _ in range(rng.randint(1, 7))] for _ in range(rows)
-        ]
+        return [[rng.randrange(4, vocabulary) for _ in range(words())] for _ in range(rows)]
 
     return collate(sentences(), sentences())
 
@@ -194,6 +202,7 @@ def build_trainer(mix, *more_flags):
         f"--recompute-policy {mix.policy}": mix.policy,
         f"--freeze '{mix.freeze}'": mix.freeze,
         f"--shard-group-size {mix.shard_group_size}": mix.shard_group_size,
+        f"--row-width {mix.row_width} --max-tokens 32": mix.row_width,
     }
     cfg = parse(
         f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "
@@ -271,6 +280,13 @@ def sharded(mix):
             seen[str(args[0].dtype)] += 1
 
         unit.self_attn_layer_norm.register_forward_pre_hook(count)
+
+    def count_rows(module, args, kwargs):
+        seen["passes"] += 1
+        seen["passes in rows"] += bool(kwargs["batch"] and kwargs["batch"].row_shape)
+
+    if mix.our_model:
+        trainer.model.encoder.register_forward_pre_hook(count_rows, with_kwargs=True)
 
     if mix.forwards == 2:
         once = trainer.criterion.forward

@@ -33,6 +33,8 @@ def check(mix, ranks, stock):
     assert seen["units"] == 1 + 2 * mixes.LAYERS
     assert seen["local elements"] == pytest.approx(elements / size, rel=0.02)
     assert seen["replays"] == mixes.expected_replays(mix)
+    # A second forward pass is on other tokens than those that were packed.
+    assert seen["passes in rows"] == bool(mix.row_width) * seen["passes"] / mix.forwards
     assert bool(seen["host gradients"]) == mix.offload_weights
     if seen["replays"]:
         assert bool(seen["host activations"]) == mix.offload_activations
@@ -107,6 +109,16 @@ def test_with_dropout_every_policy_gives_the_same_bits(our_model, precision, ran
             actual, _, seen = ranks(2).run(mixes.sharded, mix)[0]
             assert seen["replays"] == mixes.expected_replays(mix) > 0
             torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.essential
+@pytest.mark.parametrize("precision", BOUNDS)
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_any_mix_on_one_gpu(seed, precision, ranks, stock):
+    rows = {"our_model": True, "row_width": 16, "longest": 40} if seed % 2 else {}
+    mix = Mix.draw(seed, device="cuda", precision=precision, ranks=1, **rows)
+    check(replace(mix, our_adam=mix.offload_weights), ranks, stock)
 
 
 @pytest.mark.gpu

@@ -54,7 +54,7 @@ def test_a_run_equals_stock_fairseqs_on_the_cpu(size, options, expected, data, r
 )
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(options, data, ranks, tmp_path):
     def leg(name, until):
-        more = f"--dropout 0.2 --attention-dropout 0.1 --update-freq 2 --max-update {until}"
+        more = f"--deterministic --dropout 0.2 --attention-dropout 0.1 --update-freq 2 --max-update {until}"
         command = on_gpu(data, tmp_path / name, PLUGIN, OURS, options, more)
         return ranks(2, "nccl").run(train, command)[0]
 
@@ -87,6 +87,7 @@ def test_the_commands_use_the_gpu(prepared, tmp_path):
     assert "en-fr" in run(f"fsdp-mt evaluate checkpoints --data {prepared}", cwd=tmp_path).stdout
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_with_dropout_every_policy_gives_the_same_bits(precision, ranks):
     plain = Mix(device="cuda", our_adam=False, precision=precision, dropout=0.3, policy=None)
@@ -121,10 +122,12 @@ def with_a_late_stream(mix, late):
         return mixes.sharded(mix)[0]
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("late", ["transfers", "computation"])
 @pytest.mark.parametrize("offload", [False, True])
 def test_no_stream_overtakes_one_that_it_depends_on(offload, late, ranks, stock):
     savers = dict.fromkeys(("offload_weights", "offload_activations", "our_adam"), offload)
-    mix = Mix(device="cuda", ranks=1, accumulation=2, **savers)
-    actual = ranks(1, "nccl").run(with_a_late_stream, mix, late)[0]
+    size = 1 if offload else 2  # one rank without offload has a single stream
+    mix = Mix(device="cuda", ranks=size, accumulation=2, **savers)
+    actual = ranks(size, "nccl").run(with_a_late_stream, mix, late)[0]
     assert max(map(relative_error, actual, stock(mixes.reference, mix)[0])) < 1e-5

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_mt.errors import OptionError
+from fsdp_mt.nn.packing import Packing
 from tests.compare import learnt, relative_error
 from tests.mixes import batch, toy_task
 from tests.runs import PLUGIN, SMALL, parse_flags
@@ -162,8 +163,16 @@ def products(options, sample):
     return rows[:forward], rows[forward:]
 
 
+def packed(sample, rows=None):
+    """The sample as the trainer hands it to the task."""
+    from fairseq_plugins.training.batches import Packer, upload
+
+    cpu = torch.device("cpu")
+    return upload(Packer(1, cpu, rows)(sample), cpu, torch.float32)[0]
+
+
 def test_products_are_joined_skip_padding_and_are_not_replayed_needlessly():
-    sample = batch(5)
+    sample = packed(batch(5))
     sources, targets = int(sample["net_input"]["src_lengths"].sum()), sample["ntokens"]
     assert targets < sample["target"].numel()
     forward, replayed = products("--checkpoint-activations", sample)
@@ -186,5 +195,5 @@ def test_a_hook_on_one_of_the_joined_projections_still_counts():
 def test_autocast_reaches_the_joined_projections():
     attention = ours()[0].encoder.layers[0].self_attn
     with torch.autocast("cpu", torch.bfloat16):
-        parts = attention.project(torch.randn(2, 3, 16), "qkv", None)
+        parts = attention.project(torch.randn(6, 16), "qkv", Packing(torch.Size((2, 3))))
     assert [part.dtype for part in parts] == [torch.bfloat16] * 3

@@ -10,11 +10,13 @@ from fsdp_mt.nn.attention import attend, attention_bias
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import linear
 from fsdp_mt.nn.loss import projected_cross_entropy
-from fsdp_mt.nn.packing import Packing, pack, unpack
+from fsdp_mt.nn.packing import Packing
 from fsdp_mt.optim import apex
 from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
 from tests.compare import relative_error
+
+pytestmark = pytest.mark.essential
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -119,17 +121,20 @@ def test_the_norm_of_a_large_flat_tensor_equals_float64s():
 def test_packing_leaves_out_the_padding_and_its_gradient():
     padding = torch.tensor([[True, False, False], [False, False, True], [False] * 3])
     packing, x = Packing.of(padding), torch.randn(3, 3, 2, dtype=torch.float64, requires_grad=True)
-    assert torch.equal(pack(x, packing), x[~padding])
-    assert torch.equal(unpack(pack(x, packing), packing), x * ~padding[..., None])
-    assert torch.autograd.gradcheck(lambda x: unpack(pack(x, packing).square(), packing), x)
+    assert torch.equal(packing.pack(x), x[~padding])
+    assert torch.equal(packing.unpack(packing.pack(x)), x * ~padding[..., None])
+    assert torch.autograd.gradcheck(lambda x: packing.unpack(packing.pack(x).square()), x)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_dropout_onto_a_residual_draws_its_mask_again_in_backward(device):
-    x, residual = (torch.ones(300, 7, device=device, requires_grad=True) for _ in range(2))
-    y = dropout(x, 0.5, onto=residual)
-    assert not torch.equal(dropout(x, 0.5, onto=residual), y)
-    y.sum().backward()
+@pytest.mark.parametrize("shape", [(300, 7), (3001, 1024)])
+@pytest.mark.parametrize("redraws", [False, True])
+def test_dropout_onto_a_residual_has_the_same_mask_in_backward(redraws, shape, device):
+    x, residual = (torch.ones(shape, device=device, requires_grad=True) for _ in range(2))
+    y = dropout(x, 0.5, onto=residual, redraws=redraws)
+    assert not torch.equal(dropout(x, 0.5, onto=residual, redraws=redraws), y)
+    unaligned = torch.ones(y.numel() + 1, device=device)[1:].view(shape)
+    y.backward(unaligned)
     assert y.unique().tolist() == [1, 3]
     assert torch.equal(x.grad, y - 1)
     assert torch.equal(residual.grad, residual)
@@ -166,5 +171,5 @@ class ApexKernels:
 def test_apex_is_asked_for_fairseqs_update(monkeypatch):
     monkeypatch.setattr(apex, "_kernels", ApexKernels)
     monkeypatch.setattr(apex, "serves", lambda tensors: True)
-    monkeypatch.setattr("fsdp_mt.optim.adam.adam", None)
+    monkeypatch.setattr(torch, "_fused_adamw_", None)
     test_fused_adam_computes_fairseqs_update()

@@ -141,7 +141,7 @@ def test_a_replay_draws_the_dropout_masks_of_the_first_pass(device):
 
 @pytest.mark.parametrize("device", DEVICES[1:])
 def test_each_gpu_draws_its_own_dropout_masks(device):
-    pipeline("--pipeline-devices 0,1", device=device)._set_seed()
+    pipeline("--pipeline-devices 0,1", device=device)._seed(0)
     assert not torch.equal(*(torch.rand(9, device=gpu).cpu() for gpu in ("cuda:0", "cuda:1")))
 
 
@@ -240,7 +240,7 @@ def test_no_operation_mixes_the_tensors_of_two_devices(flags):
 @pytest.mark.parametrize(
     ("damage", "found"),
     [
-        (lambda x: x[:, :-1], r"\(1, 5, 16\) in torch.float32"),
+        (lambda x: x[:-1], r"\(1, 5, 16\) in torch.float32"),
         (lambda x: x.bfloat16(), r"\(1, 6, 16\) in torch.bfloat16"),
     ],
 )

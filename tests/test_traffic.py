@@ -39,16 +39,16 @@ def test_an_update_gathers_each_layer_twice_and_the_root_once(our_model, prefetc
 
 def build_and_watch():
     """The initial weights, and the most layers that were whole at once."""
-    from fairseq_plugins.models import transformer
+    from fairseq_plugins.models import stacks
 
-    wrap, counts = transformer.fsdp_wrap, []
+    wrap, counts = stacks.fsdp_wrap, []
 
     def count_then_wrap(layer):
         shaped = (each for each in gc.get_objects() if type(each) is torch.nn.Parameter)
         counts.append(sum(param.shape == (40, 16) for param in shaped))
         return wrap(layer)
 
-    with mock.patch.object(transformer, "fsdp_wrap", count_then_wrap):
+    with mock.patch.object(stacks, "fsdp_wrap", count_then_wrap):
         wide = "--encoder-ffn-embed-dim 40 --decoder-ffn-embed-dim 40"
         return mixes.build_trainer(Mix(), wide).model.state_dict(), counts
 

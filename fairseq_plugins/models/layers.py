@@ -1,6 +1,6 @@
 """The layers of `fsdp_transformer`.
 
-Their states are (batch, length, embed_dim), or (tokens, embed_dim) if a `Packing` comes with them.
+Their states are (tokens, embed_dim). A `Packing` comes with them, which gives attention its rows.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fsdp_mt.nn.attention import attend, attention_weights
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import LastLinear, Linear, joint_linear
-from fsdp_mt.nn.packing import Packing, pack, unpack
+from fsdp_mt.nn.packing import Packing
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
 Cache = dict[str, tuple[Tensor, Tensor]]
@@ -29,12 +29,14 @@ FAST_PATH_COPIES = tuple(
 class Dropout(FairseqDropout):
     """fairseq's dropout module, which `--retain-dropout` knows, with cheaper masks."""
 
+    by_torch = False  # graphs and the compiler set this
+
     @property
     def active_p(self) -> float:
         return self.p if self.training or self.apply_during_inference else 0.0
 
-    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        return dropout(x, self.active_p, onto)
+    def forward(self, x: Tensor, onto: Tensor | None = None, redraws: bool = False) -> Tensor:
+        return dropout(x, self.active_p, onto, redraws=redraws, by_torch=self.by_torch)
 
 
 class Attention(nn.Module):
@@ -54,17 +56,22 @@ class Attention(nn.Module):
         nn.init.xavier_uniform_(self.out_proj.weight)
         nn.init.zeros_(self.out_proj.bias)
 
-    def project(self, x: Tensor, names: str, packing: Packing | None) -> tuple[Tensor, ...]:
-        """Some of "qkv", from one product. Each is (batch, heads, length, head_dim)."""
-        joint = unpack(joint_linear(x, [getattr(self, f"{name}_proj") for name in names]), packing)
-        parts = joint.unflatten(2, (len(names), self.num_heads, -1)).unbind(2)
-        return tuple(part.transpose(1, 2) for part in parts)
+    def project(self, x: Tensor, names: str, packing: Packing) -> list[Tensor]:
+        """Some of "qkv", from one product. Each is (rows, heads, length, head_dim)."""
+        joint = joint_linear(x, [self._modules[f"{name}_proj"] for name in names])
+        if packing.places is not None:
+            joint = packing.unpack(joint, clean=False)
+        if len(names) == 1:
+            return [joint.view(*packing.shape, self.num_heads, -1).transpose(1, 2)]
+        parts = joint.view(*packing.shape, len(names), self.num_heads, -1).unbind(2)
+        return [part.transpose(1, 2) for part in parts]
 
     def forward(
-        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, packing: Packing | None
+        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, packing: Packing
     ) -> Tensor:
-        mixed = attend(queries, keys, values, bias, self.dropout_module.active_p)
-        return self.out_proj(pack(mixed.transpose(1, 2).flatten(start_dim=2), packing))
+        drop = self.dropout_module
+        mixed = attend(queries, keys, values, bias, drop.active_p, drop.by_torch)
+        return self.out_proj(packing.pack(mixed.transpose(1, 2)).flatten(start_dim=1))
 
 
 class _Layer(nn.Module):
@@ -90,12 +97,13 @@ class _Layer(nn.Module):
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x) if self.normalize_before else x
 
-    def _leave(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
-        x = self.dropout_module(update, onto=x)
+    def _leave(self, x: Tensor, update: Tensor, norm: nn.Module, is_last: bool = False) -> Tensor:
+        # After a norm there would be something to save anyway.
+        x = self.dropout_module(update, x, is_last and self.normalize_before)
         return x if self.normalize_before else norm(x)
 
     def _self_attend(
-        self, x: Tensor, bias: Tensor, packing: Packing | None, cache: Cache | None = None
+        self, x: Tensor, bias: Tensor, packing: Packing, cache: Cache | None = None
     ) -> Tensor:
         normed = self._enter(x, self.self_attn_layer_norm)
         queries, keys, values = self.self_attn.project(normed, "qkv", packing)
@@ -110,7 +118,7 @@ class _Layer(nn.Module):
     def _feed_forward(self, x: Tensor) -> Tensor:
         hidden = self.activation_fn(self.fc1(self._enter(x, self.final_layer_norm)))
         update = self.fc2(self.activation_dropout_module(hidden))
-        return self._leave(x, update, self.final_layer_norm)
+        return self._leave(x, update, self.final_layer_norm, is_last=True)
 
 
 class EncoderLayer(_Layer):
@@ -118,7 +126,7 @@ class EncoderLayer(_Layer):
         super().__init__(cfg, cfg.encoder, "TransformerEncoderLayerBase")
         self._add_feed_forward(cfg, cfg.encoder)
 
-    def forward(self, x: Tensor, bias: Tensor, packing: Packing | None = None) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor, packing: Packing) -> Tensor:
         return self._feed_forward(self._self_attend(x, bias, packing))
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
@@ -140,21 +148,22 @@ class DecoderLayer(_Layer):
         self,
         x: Tensor,
         bias: Tensor,
+        packing: Packing,
         source: Tensor,
         source_bias: Tensor,
+        source_packing: Packing,
         cache: Cache | None,
         need_attn: bool,
-        packing: Packing | None = None,
-        source_packing: Packing | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The new states and, if asked for, the heads' mean attention: (batch, length, source)."""
         x = self._self_attend(x, bias, packing, cache)
 
-        cache = {} if cache is None else cache
-        if "encoder" not in cache:
+        if cache is not None and "encoder" in cache:
+            keys, values = cache["encoder"]
+        else:
             keys, values = self.encoder_attn.project(source, "kv", source_packing)
-            cache["encoder"] = keys.contiguous(), values.contiguous()  # once, not for each token
-        keys, values = cache["encoder"]
+            if cache is not None:  # contiguous once, and not for each token
+                keys, values = cache["encoder"] = keys.contiguous(), values.contiguous()
         normed = self._enter(x, self.encoder_attn_layer_norm)
         (queries,) = self.encoder_attn.project(normed, "q", packing)
         weights = attention_weights(queries, keys, source_bias).mean(dim=1) if need_attn else None

@@ -9,18 +9,25 @@ import torch
 from fairseq import utils
 from torch import Tensor, nn
 
-from fsdp_mt.nn.attention import attention_bias
+from fairseq_plugins.models.stacks import Pass
+from fsdp_mt.batching.packed import PackedBatch
+from fsdp_mt.batching.side import Side
+from fsdp_mt.nn.packing import Packing
 from fsdp_mt.pipeline.pipe import CheckedPipe, Spec, Stage, Tensors
 from fsdp_mt.pipeline.placement import Placement, with_same_weights
 
-_SOURCE, _TARGET = ("sentences", "source length"), ("sentences", "target length")
-_TOKENS = {"source_tokens": Spec(_SOURCE, torch.long), "target_tokens": Spec(_TARGET, torch.long)}
+_GRIDS = {"source": ("rows", "source length"), "target": ("rows", "target length")}
+_PARTS = ("tokens", "positions", "segments")  # of a Side, which travel as grids
+
+
+def _specs(side: str, *parts: str) -> dict[str, Spec]:
+    return {f"{side}_{part}": Spec(_GRIDS[side], torch.long) for part in parts}
 
 
 class _Layer(NamedTuple):
     """One of the things that `--pipeline-balance` counts."""
 
-    run: Callable[[Tensors], None]  # adds to the micro-batch's tensors, or replaces some
+    run: Callable[[Pass], None]
     modules: list[nn.Module]
     gives: dict[str, Spec]  # what later layers need
     multiplies: bool  # or only looks its weights up
@@ -46,6 +53,7 @@ def make_pipeline(
     devices: Sequence[torch.device],
     chunks: int,
     checkpoint: str,
+    shares_rows: bool,
 ) -> Placement:
     """Spread the model over the devices, in place, and send its forward pass through a Pipe.
 
@@ -61,28 +69,31 @@ def make_pipeline(
     model.register_load_state_dict_post_hook(lambda *_: placement.refresh_copies())
 
     stages = [
-        Stage(functools.partial(_run_stage, group), group[-1].gives, device)
+        Stage(functools.partial(_run_stage, group, shares_rows), group[-1].gives, device)
         for group, device in zip(groups, devices, strict=True)
     ]
-    pipe = CheckedPipe(_TOKENS, stages, chunks, checkpoint)
-    model.forward = functools.partial(_forward, model, pipe)
+    takes = _specs("source", *_PARTS) | _specs("target", *_PARTS)
+    pipe = CheckedPipe(takes, stages, chunks, checkpoint)
+    model.features = functools.partial(_features, model, pipe)
     _prepare_for_generation(model.encoder, model.decoder, devices[-1])
     return placement
 
 
-def _forward(
-    model: Any,
-    pipe: CheckedPipe,
-    src_tokens: Tensor,
-    src_lengths: Tensor,
-    prev_output_tokens: Tensor,
-    features_only: bool = False,
-    **ignored: Any,
+def _features(
+    model: Any, pipe: CheckedPipe, source: Tensor, target: Tensor, batch: PackedBatch | None
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The last stage's projection is left until here, as the chunked loss makes its own logits."""
+    """Pipe cuts a batch by its rows, so the stages compute the padding too."""
+    if batch is None:
+        sides = [Side.of(grid, model.decoder.padding_idx) for grid in (source, target)]
+    else:
+        sides = [batch.source, batch.target]
+    grids = {}
+    for name, side in zip(_GRIDS, sides, strict=True):
+        parts = (side.packing.unpack(side.tokens), side.packing.unpack(side.positions))
+        grids |= dict(zip(_specs(name, *_PARTS), (*parts, side.segments), strict=True))
     pipe.train(model.training)
-    features = pipe({"source_tokens": src_tokens, "target_tokens": prev_output_tokens})["target"]
-    return features if features_only else model.decoder.output_layer(features), {"attn": [None]}
+    features = pipe(grids)["target"]
+    return features if batch is None else batch.target.packing.pack(features), {"attn": [None]}
 
 
 def _prepare_for_generation(encoder: Any, decoder: Any, home: torch.device) -> None:
@@ -105,49 +116,63 @@ def _prepare_for_generation(encoder: Any, decoder: Any, home: torch.device) -> N
     )
 
 
-def _run_stage(layers: list[_Layer], tensors: Tensors) -> Tensors:
+def _run_stage(layers: list[_Layer], shares_rows: bool, tensors: Tensors) -> Tensors:
+    """Each stage makes its own biases: a float tensor that travelled would be given a gradient."""
+    state = Pass(*(_side(tensors, name, shares_rows) for name in _GRIDS))
+    if "source" in tensors:
+        state.encoded = state.source.packing.pack(tensors["source"])
+    if "target" in tensors:
+        state.decoded = state.target.packing.pack(tensors["target"])
     for layer in layers:
-        layer.run(tensors)
-    return tensors
+        layer.run(state)
+    made = {"source": state.encoded, "target": state.decoded}
+    rows = len(state.source.segments)
+    return tensors | {n: x.unflatten(0, (rows, -1)) for n, x in made.items() if x is not None}
+
+
+def _side(tensors: Tensors, name: str, shares_rows: bool) -> Side:
+    segments = tensors[f"{name}_segments"]
+    # Tokens and positions travel only as far as their embedding.
+    tokens, positions = (tensors.get(f"{name}_{part}", segments[:0]) for part in _PARTS[:2])
+    return Side(
+        tokens.flatten(), positions.flatten(), segments, Packing(segments.shape), shares_rows
+    )
 
 
 def _layers(model: Any) -> list[_Layer]:
     encoder, decoder = model.encoder, model.decoder
     dtype = encoder.embed_tokens.weight.dtype
-    source = {
-        "source": Spec((*_SOURCE, encoder.embed_tokens.embedding_dim), dtype),
-        "source_padding": Spec(_SOURCE, torch.bool),
-    }
-    encoding = source | {"target_tokens": _TOKENS["target_tokens"]}
-    decoding = source | {
-        "target": Spec((*_TARGET, decoder.embed_dim), dtype),
-        "target_padding": Spec(_TARGET, torch.bool),
-    }
-    features = {"target": Spec((*_TARGET, decoder.output_embed_dim), dtype)}
+
+    def states(side: str, width: int) -> dict[str, Spec]:
+        return {side: Spec((*_GRIDS[side], width), dtype)}
+
+    source = states("source", encoder.embed_tokens.embedding_dim) | _specs("source", "segments")
+    encoding = source | _specs("target", *_PARTS)
+    decoding = source | states("target", decoder.embed_dim) | _specs("target", "segments")
 
     def embedding(stack: Any) -> list[nn.Module]:
         return _present(stack.embed_tokens, stack.embed_positions, stack.layernorm_embedding)
 
-    def encoder_part(step: Any, *args: Any) -> Callable[[Tensors], None]:
-        return functools.partial(_in_encoder, decoder, functools.partial(step, encoder, *args))
+    def in_encoder(step: Callable[[Pass], None]) -> Callable[[Pass], None]:
+        return functools.partial(_in_encoder, decoder, step)
 
-    def decoder_part(step: Any, *args: Any) -> Callable[[Tensors], None]:
-        return functools.partial(step, decoder, *args)
+    def step(stack: Any, layer: nn.Module) -> Callable[[Pass], None]:
+        return functools.partial(_apply_if_kept, stack, layer)
 
     ending = _present(decoder.layer_norm, decoder.project_out_dim, decoder.output_projection)
     return [
-        _Layer(encoder_part(_embed_source), embedding(encoder), encoding, False),
+        _Layer(in_encoder(encoder.embed), embedding(encoder), encoding, False),
         *(
-            _Layer(encoder_part(_encode, layer), [layer], encoding, True)
+            _Layer(in_encoder(step(encoder, layer)), [layer], encoding, True)
             for layer in encoder.layers.children()
         ),
-        _Layer(encoder_part(_end_encoder), _present(encoder.layer_norm), encoding, False),
-        _Layer(decoder_part(_embed_target), embedding(decoder), decoding, False),
+        _Layer(in_encoder(encoder.finish), _present(encoder.layer_norm), encoding, False),
+        _Layer(decoder.embed, embedding(decoder), decoding, False),
         *(
-            _Layer(decoder_part(_decode, layer), [layer], decoding, True)
+            _Layer(step(decoder, layer), [layer], decoding, True)
             for layer in decoder.layers.children()
         ),
-        _Layer(decoder_part(_end_decoder), ending, features, True),
+        _Layer(decoder.finish, ending, states("target", decoder.output_embed_dim), True),
     ]
 
 
@@ -160,55 +185,12 @@ def _kept(stack: Any) -> list[nn.Module]:
     return list(stack.layers)
 
 
-def _in_encoder(decoder: Any, step: Callable[[Tensors], None], tensors: Tensors) -> None:
+def _apply_if_kept(stack: Any, layer: nn.Module, state: Pass) -> None:
+    if layer in _kept(stack):
+        stack.apply_layer(layer, state)
+
+
+def _in_encoder(decoder: Any, step: Callable[[Pass], None], state: Pass) -> None:
     # If nothing reads the source, Pipe would still send zeros back, and Adam would step on them.
     with torch.set_grad_enabled(torch.is_grad_enabled() and bool(_kept(decoder))):
-        step(tensors)
-
-
-def _embed_source(encoder: Any, tensors: Tensors) -> None:
-    tensors["source"], _ = encoder.forward_embedding(tensors["source_tokens"])
-    tensors["source_padding"] = tensors["source_tokens"].eq(encoder.padding_idx)
-
-
-def _encode(encoder: Any, layer: nn.Module, tensors: Tensors) -> None:
-    if layer in _kept(encoder):
-        tensors["source"] = layer(tensors["source"], _source_bias(tensors))
-
-
-def _end_encoder(encoder: Any, tensors: Tensors) -> None:
-    for module in _present(encoder.layer_norm):
-        tensors["source"] = module(tensors["source"])
-
-
-def _embed_target(decoder: Any, tensors: Tensors) -> None:
-    tensors["target"] = decoder._embed(tensors["target_tokens"], None)
-    tensors["target_padding"] = tensors["target_tokens"].eq(decoder.padding_idx)
-
-
-def _decode(decoder: Any, layer: nn.Module, tensors: Tensors) -> None:
-    if layer in _kept(decoder):
-        source = (tensors["source"], _source_bias(tensors))
-        tensors["target"], _ = layer(tensors["target"], _target_bias(tensors), *source, None, False)
-
-
-def _end_decoder(decoder: Any, tensors: Tensors) -> None:
-    for module in _present(decoder.layer_norm, decoder.project_out_dim):
-        tensors["target"] = module(tensors["target"])
-
-
-# Each stage makes its own biases: a float tensor that travelled would be given a gradient.
-def _source_bias(tensors: Tensors) -> Tensor:
-    if "source_bias" not in tensors:
-        hidden = tensors["source_padding"][:, None, None]  # (batch, 1, 1, keys)
-        tensors["source_bias"] = attention_bias(hidden, tensors["source"].dtype)
-    return tensors["source_bias"]
-
-
-def _target_bias(tensors: Tensors) -> Tensor:
-    if "target_bias" not in tensors:
-        padding = tensors["target_padding"]
-        steps = torch.arange(padding.size(1), device=padding.device)
-        hidden = padding[:, None, None] | (steps > steps[:, None])  # (batch, 1, queries, keys)
-        tensors["target_bias"] = attention_bias(hidden, tensors["target"].dtype)
-    return tensors["target_bias"]
+        step(state)

@@ -7,6 +7,7 @@ import torch
 from fairseq import optim
 from fairseq.optim.adam import FairseqAdam
 
+from fsdp_mt import devices
 from fsdp_mt.errors import OptionError
 from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
@@ -23,6 +24,7 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
 
     def __init__(self, cfg: Any, model: FullyShardedDataParallel) -> None:
         self._model = model
+        self._squared_norm: float | None = None  # from `all_reduce_grads`, for `clip`
         layout = Layout(model)
         self._shards = [shard for shard in layout.shards if shard.master.requires_grad]
         inner = optim.build_optimizer(cfg.optimizer, [entry.local for entry in layout.trained()])
@@ -45,28 +47,45 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
             super().backward(loss)
 
     def all_reduce_grads(self, module: Any) -> None:
-        """Hand the reduced gradients to the slices of the parameters that any rank has used."""
-        reduced = [shard for shard in self._shards if shard.master.grad is not None]
-        if any(shard.awaits_average for shard in reduced):  # the last batch had no backward pass
+        """Hand the reduced gradients to the slices of the parameters that any rank has used.
+
+        The norm comes out of the same collective, and so out of the same wait for the device.
+        """
+        if any(shard.awaits_average for shard in self._shards):  # the last batch had no backward
             self._model._unit.tree.finish_backward()
-        here = torch.tensor([used for shard in reduced for used in shard.used], dtype=torch.int32)
-        anywhere = iter(self._model._sum_over_shards(here).tolist() if reduced else ())
-        for shard in reduced:
-            for param, grad in zip(shard.slices, shard.split_shard(shard.master.grad), strict=True):
-                param.grad = grad if next(anywhere) else None
+        reduced = [shard for shard in self._shards if shard.master.grad is not None]
+        squares = squared_norm([shard.master.grad for shard in reduced])
+        slices = [param for shard in reduced for param in shard.slices]
+        grads = [grad for shard in reduced for grad in shard.split_shard(shard.master.grad)]
+        for param, grad in zip(slices, grads, strict=True):  # while the device is still at work
+            param.grad = grad
+
+        device = self._model.compute_device
+        here = torch.tensor([used for shard in reduced for used in shard.used], dtype=torch.float64)
+        sums = torch.cat([devices.upload_batch(part, device) for part in (squares[None], here)])
+        self._squared_norm, *anywhere = self._model._sum_over_shards(sums).tolist()
+        for param, is_used in zip(slices, anywhere, strict=True):
+            if not is_used:
+                param.grad = None
 
     def clip_grad_norm(self, max_norm: float, aggregate_norm_fn: Any = None) -> torch.Tensor:
+        """For fairseq's callers, which expect a tensor."""
+        return torch.tensor(self.clip(max_norm))
+
+    def clip(self, max_norm: float) -> float:
         """Clip by the norm over all ranks, and return it. In fp16, raise if it overflowed."""
-        grads = (shard.master.grad for shard in self._shards)
-        squares = squared_norm(grad for grad in grads if grad is not None)
-        norm = float(self._model._sum_over_shards(squares)) ** 0.5 * self._multiply_factor
+        if self._squared_norm is None:
+            self.all_reduce_grads(self._model)
+        squares: Any = self._squared_norm
+        norm, self._squared_norm = squares**0.5 * self._multiply_factor, None
         if self.scaler is not None:
             self.scaler.check_overflow(norm)
         if max_norm > 0:
             self._multiply_factor *= min(1.0, max_norm / (norm + 1e-6))
-        return torch.tensor(norm)
+        return norm
 
     def zero_grad(self) -> None:
         super().zero_grad()
+        self._squared_norm = None
         for shard in self._shards:
             shard.master.grad = None

@@ -11,7 +11,7 @@ from fairseq import checkpoint_utils, optim, options, tasks, trainer, utils
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
-from fairseq.models import FairseqEncoder, distributed_fairseq_model
+from fairseq.models import BaseFairseqModel, FairseqEncoder, distributed_fairseq_model
 from fairseq.modules import checkpoint_activations, layer_drop
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.translation import TranslationTask
@@ -51,6 +51,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (TransformerEncoderLayerBase, "_load_from_state_dict", encoder_layer.load_without_copies),
     (tasks, "setup_task", generation.setup_task),
     (TranslationTask, "_inference_with_bleu", generation.inference_with_bleu),
+    (BaseFairseqModel, "set_num_updates", update_count.set_num_updates),
     (FairseqEncoder, "set_num_updates", update_count.set_num_updates),
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),
 ]

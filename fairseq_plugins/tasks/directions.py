@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ class DirectionLog:
         tables = [log["directions"] for log in logs if "directions" in log]
         if not tables:
             return
-        sums = sum(tables).tolist()
+        sums = functools.reduce(operator.add, tables).tolist()
         total = sum(sentences for sentences, _, _ in sums)
         for name, (sentences, tokens, loss) in zip(self._names, sums, strict=True):
             if with_shares and total:

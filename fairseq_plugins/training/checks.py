@@ -11,7 +11,9 @@ from omegaconf import DictConfig, open_dict
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
+from fairseq_plugins.models.architectures import is_ours
 from fairseq_plugins.tasks.config import flag
+from fairseq_plugins.training.batches import ROWS_NEED_OUR_MODEL
 from fairseq_plugins.training.pipeline_options import is_pipelined, pipeline_problems
 from fairseq_plugins.training.savers import fsdp_options, policy_problem
 from fairseq_plugins.training.sharded import uses_cuda
@@ -46,7 +48,7 @@ def is_sharded(cfg: Any) -> bool:
 def check_run(cfg: Any) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
     take_architecture(cfg)
-    checks = (_basics, _savers, _pipeline, _fsdp_options, _checkpoints, _files)
+    checks = (_basics, _savers, _pipeline, _fsdp_options, _step, _checkpoints, _files)
     if problems := [problem for check in checks for problem in check(cfg)]:
         raise OptionError("\n".join(problems))
 
@@ -131,6 +133,19 @@ def _fsdp_options(cfg: Any) -> Iterator[str]:
         yield f"--freeze {options.freeze!r} is not a regular expression: {error}."
     if (options.freeze or options.recompute_policy) and (feature := stock_only_feature(cfg)):
         yield f"--freeze and --recompute-policy can't be combined with {feature}."
+
+
+def _step(cfg: Any) -> Iterator[str]:
+    options = fsdp_options(cfg)
+    if options.row_width < 0:
+        yield f"--row-width must be at least 1, or 0 for no rows, not {options.row_width}."
+    if options.row_width > 0:
+        if not is_ours(cfg.model):
+            yield ROWS_NEED_OUR_MODEL
+        if cfg.dataset.max_tokens is None:
+            yield "--row-width takes the number of rows from --max-tokens. Set that too."
+    if (options.row_width or options.deterministic) and (feature := stock_only_feature(cfg)):
+        yield f"--row-width and --deterministic can't be combined with {feature}."
 
 
 def _checkpoints(cfg: Any) -> Iterator[str]:

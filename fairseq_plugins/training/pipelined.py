@@ -48,7 +48,7 @@ class PipelinedTrainer(Trainer):
 
         balance = options.balance or balance_by_cost(layer_costs(model), len(self._devices))
         self.placement = make_pipeline(
-            model, balance, self._devices, options.chunks, options.checkpoint
+            model, balance, self._devices, options.chunks, options.checkpoint, bool(self._step.rows)
         )
         logger.info(
             "pipeline of %d stages on %s: balance %s, up to %d micro-batches, checkpoint %s",
@@ -67,35 +67,23 @@ class PipelinedTrainer(Trainer):
             self.cfg.optimizer.use_old_adam = True
         super()._build_optimizer()
 
-    def _set_seed(self) -> None:
-        """With one seed for all GPUs, every stage would draw the same dropout masks."""
-        super()._set_seed()
-        seed = self.cfg.common.seed + self.get_num_updates()
-        for place, gpu in enumerate(self._gpus):
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed + (place << 32))
-
     def zero_grad(self) -> None:
         super().zero_grad()
         self.placement.drop_gradients()
 
-    def _update(self, logs: list[dict[str, Any]], sample_size: float) -> dict[str, Any]:
+    def _reduce_gradients(self) -> None:
         self.placement.sum_gradients()
         average_gradients(self.placement.weights, self.group)
-        log = super()._update(logs, sample_size)
+        super()._reduce_gradients()
+
+    def _update(self, *args: Any) -> dict[str, Any]:
+        log = super()._update(*args)
         self.placement.refresh_copies()
         return log
 
-    def clip_grad_norm(self, clip_norm: float) -> torch.Tensor:
+    def _clip(self, max_norm: float) -> float:
         """fairseq's would multiply every device's gradients by a tensor that lies on one."""
-        norm = super().clip_grad_norm(0)
-        if 0 < clip_norm < float(norm):
-            self.optimizer.multiply_grads(clip_norm / (float(norm) + 1e-6))
+        norm = super()._clip(0)
+        if 0 < max_norm < norm:
+            self.optimizer.multiply_grads(max_norm / (norm + 1e-6))
         return norm
-
-    def _tend_gpu_memory(self) -> None:
-        """Report the stage that came closest to running out."""
-        with torch.cuda.device(max(self._gpus, key=torch.cuda.max_memory_allocated)):
-            super()._tend_gpu_memory()
-        for gpu in self._gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)

@@ -9,6 +9,7 @@ from fairseq_plugins.planner import warn_if_too_large
 from fairseq_plugins.training import saving, signals
 from fairseq_plugins.training.savers import fsdp_options
 from fsdp_mt.devices import limit_kernel_caches
+from fsdp_mt.state.randomness import deterministic_kernels
 
 
 def run_training(main: Callable[..., Any], cfg: Any, **kwargs: Any) -> None:
@@ -20,6 +21,8 @@ def run_training(main: Callable[..., Any], cfg: Any, **kwargs: Any) -> None:
         warn_if_too_large(cfg)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.caught())
+        if options.deterministic:
+            stack.enter_context(deterministic_kernels())
         if cfg.checkpoint.write_checkpoints_asynchronously:
             cfg.checkpoint.write_checkpoints_asynchronously = False  # or `main` asks for iopath
             stack.enter_context(saving.in_background(options.timeout))

@@ -12,6 +12,7 @@ from fairseq.optim.lr_scheduler import build_lr_scheduler
 
 from fairseq_plugins.optim.sharded import ShardedOptimizer
 from fairseq_plugins.training.savers import fsdp_options
+from fairseq_plugins.training.step_settings import StepSettings, half_dtype
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding import FullyShardedDataParallel
@@ -20,11 +21,6 @@ from fsdp_mt.sharding.layout import Layout
 
 def uses_cuda(cfg: Any) -> bool:
     return torch.cuda.is_available() and not cfg.common.cpu
-
-
-def half_dtype(cfg: Any) -> torch.dtype | None:
-    """The 16-bit type that the run computes in, if any."""
-    return torch.float16 if cfg.common.fp16 else torch.bfloat16 if cfg.common.bf16 else None
 
 
 class ShardedModel(FullyShardedDataParallel):
@@ -85,6 +81,7 @@ class ShardedTrainer(Trainer):
             super().__init__(cfg, task, model, criterion, quantizer)
         finally:
             cfg.common.bf16 = bf16
+        self._step = StepSettings.of(cfg)
         self._criterion.to(self.device)
         if self._task_uses_ema:
             raise OptionError("This task runs the EMA model, which is sharded. Use legacy_ddp.")
@@ -94,8 +91,9 @@ class ShardedTrainer(Trainer):
         self._lr_scheduler = build_lr_scheduler(self.cfg.lr_scheduler, self._optimizer)
         self._lr_scheduler.step_update(0)
 
-    def _check_grad_norms(self, grad_norm: torch.Tensor) -> None:
+    def _clip(self, max_norm: float) -> float:
         """The norm comes out of an all-reduce, so the ranks can't disagree."""
+        return self.optimizer.clip(max_norm)
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
         # A rank that tried again after running out of memory would be out of step with the rest.

@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import logging
+import math
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq import utils
 from fairseq.checkpoint_utils import prune_state_dict
@@ -17,16 +19,21 @@ from fairseq.trainer import Trainer as StockTrainer
 
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
-from fairseq_plugins.training import optimizer_state, resume, saving, signals
+from fairseq_plugins.training import batches, optimizer_state, resume, saving, signals
 from fairseq_plugins.training.best_metric import check_best_metric
 from fairseq_plugins.training.capture import capture
 from fairseq_plugins.training.ema import Ema
+from fairseq_plugins.training.logged import read_tensors, takes_numbers
 from fairseq_plugins.training.memory import MemoryPeaks
 from fairseq_plugins.training.savers import apply_fsdp_options
 from fairseq_plugins.training.scores import ValidationScores
+from fairseq_plugins.training.step_settings import StepSettings
+from fairseq_plugins.training.utilization import Utilization
+from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.sharding import collectives
 from fsdp_mt.sharding.layout import Layout
+from fsdp_mt.state.randomness import seed_micro_batch
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +43,22 @@ _Log = dict[str, Any]
 class Trainer(StockTrainer):
     """fairseq's trainer with a step that counts every real batch, and state keyed by name."""
 
+    # Each look at fairseq's config takes as long as several kernel launches.
+    data_parallel_world_size = functools.cached_property(StockTrainer.data_parallel_world_size.fget)
+    data_parallel_rank = functools.cached_property(StockTrainer.data_parallel_rank.fget)
+
     def __init__(
         self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
     ) -> None:
         apply_fsdp_options(model, cfg)
         super().__init__(cfg, task, model, criterion, quantizer)
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
+        self._step = StepSettings.of(cfg)
+        self._packer = batches.Packer.for_run(
+            getattr(model, "unwrapped_module", model), criterion, self.device, self._step.rows
+        )
+        self._logs_numbers = takes_numbers(task, criterion)
+        self._utilization = Utilization()
         self._iterators: dict[str, Any] = {}
         self._was_signalled = False  # on any rank
         self._has_unsaved_validation = False
@@ -58,9 +75,8 @@ class Trainer(StockTrainer):
         """One update from these micro-batches. Returns its log, or None if it was dropped."""
         self._stop_if_signalled()
         saving.finish_writing(wait=False)
-        self._set_seed()
         for index, layers in enumerate(self._layer_drops):
-            layers.key = (self.cfg.common.seed, self.get_num_updates(), index)
+            layers.key = (self._step.seed, self.get_num_updates(), index)
         self.model.train()
         self.criterion.train()
         self.zero_grad()
@@ -75,7 +91,7 @@ class Trainer(StockTrainer):
                 raise
             self._survive_out_of_memory(error)
             log = None
-        if self.cfg.common.fp16:
+        if self._step.dtype == torch.float16:
             scale = self.optimizer.scaler.loss_scale
             metrics.log_scalar("loss_scale", scale, priority=700, round=4, weight=0)
         metrics.log_stop_time("train_wall")
@@ -95,67 +111,124 @@ class Trainer(StockTrainer):
                 self._save_for_signal()
             raise signals.Stop
 
-    def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], float]:
-        """Sum the gradients of the micro-batches. Returns all ranks' logs and sample size.
+    def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], Any, np.ndarray]:
+        """Sum the gradients of the micro-batches. Returns their logs, size and `Utilization`.
 
         A rank that has run out of data computes on a dummy batch, which counts for nothing.
         """
-        extras = {"ema_model": self.ema.get_model()} if self._task_uses_ema else {}
         logs: list[_Log] = []
-        sample_size = 0.0
-        for index, sample in enumerate(samples, 1):
-            sample, is_dummy = self._prepare_sample(sample)
-            with self._backward_context(is_last=index == len(samples)):
-                size, log = self.task.train_step(
-                    sample=sample,
-                    model=self.model,
-                    criterion=self.criterion,
-                    optimizer=self.optimizer,
-                    update_num=self.get_num_updates(),
-                    ignore_grad=is_dummy,
-                    **extras,
-                )[1:]
+        sample_size, work = 0, np.zeros(3)
+        for index, given in enumerate(samples):
+            self._seed(index)
+            sample, batch, is_dummy = self._upload(given)
+            with self._backward_context(is_last=index + 1 == len(samples)):
+                size, log = self._micro_batch(sample, batch, is_dummy)
             if not is_dummy:
                 logs.append(log)
-                sample_size += float(size)
+                sample_size += size
+                work += self._utilization.count(given, batch)
+        self._dummy_log = None if logs else log
+        return logs, sample_size, work
 
-        signalled = float(signals.was_signalled())
-        peaks = self._memory.table(
-            self.data_parallel_rank, self.data_parallel_world_size, self.cuda
-        )
-        if self.data_parallel_world_size > 1:
-            sums = (sample_size, self._local_cumulative_training_time(), signalled, peaks)
+    def _seed(self, index: int) -> None:
+        """By the micro-batch's place in the update, which is the same on any number of ranks."""
+        place = index * self.data_parallel_world_size + self.data_parallel_rank
+        seed_micro_batch((self._step.seed, self.get_num_updates(), place), self._gpus)
+
+    def _upload(self, sample: Any) -> tuple[Any, PackedBatch | None, bool]:
+        """The sample on the device, its packed form, and whether it is a dummy."""
+        is_dummy = sample is None or len(sample) == 0
+        if is_dummy:
+            sample = self._dummy_batch
+        if isinstance(sample, str):
+            raise TrainingError(
+                "A rank has no batch, as there are fewer batches than ranks. Use smaller ones."
+            )
+        if isinstance(self._dummy_batch, str):
+            self._dummy_batch = sample
+        sample = self._packer(sample) if self._packer else sample
+        return *batches.upload(sample, self.device, self._step.dtype), is_dummy
+
+    def _prepare_sample(self, sample: Any, is_dummy: bool = False) -> tuple[Any, bool]:
+        """For fairseq's `valid_step`."""
+        sample, _, is_dummy = self._upload(sample)
+        return sample, is_dummy
+
+    def _micro_batch(
+        self, sample: Any, batch: PackedBatch | None, is_dummy: bool
+    ) -> tuple[Any, _Log]:
+        """One forward and backward pass. Returns its sample size and its log."""
+        extras = {"ema_model": self.ema.get_model()} if self._task_uses_ema else {}
+        return self.task.train_step(
+            sample=sample,
+            model=self.model,
+            criterion=self.criterion,
+            optimizer=self.optimizer,
+            update_num=self.get_num_updates(),
+            ignore_grad=is_dummy,
+            **extras,
+        )[1:]
+
+    def _sum_over_ranks(
+        self, logs: list[_Log], sample_size: Any, work: np.ndarray
+    ) -> tuple[list[_Log], float]:
+        """All ranks' logs and sample size. All else that they share travels with them."""
+        ranks = self.data_parallel_world_size
+        if self.cuda:
+            self._note_gpu_memory()
+        peaks = self._memory.table(self.data_parallel_rank, ranks)
+        own = [self._local_cumulative_training_time(), signals.was_signalled(), *work, *peaks.flat]
+        sums = sample_size, np.array(own)
+        if ranks > 1:
             # A dummy batch's log still tells which keys there are to sum.
-            logs, sums = self._aggregate_logging_outputs(logs or [log], *sums, ignore=not logs)
-            sample_size, seconds, signalled = map(float, sums[:3])
-            peaks = sums[3]
-            self._cumulative_training_time = seconds / self.data_parallel_world_size
-        self._was_signalled = signalled > 0
-        self._memory.log(peaks)
-        return logs, sample_size
+            logs, sums = self._aggregate_logging_outputs(
+                logs or [self._dummy_log], sums[0], torch.from_numpy(sums[1]), ignore=not logs
+            )
+        if self._logs_numbers:
+            logs, (sample_size, others) = read_tensors([logs, sums], self.device)
+        else:
+            sample_size, others = read_tensors(sums, self.device)
+        if ranks > 1:
+            self._cumulative_training_time = float(others[0]) / ranks
+        self._was_signalled = bool(others[1])
+        self._utilization.log(others[2:5])
+        self._memory.log(others[5:].reshape(peaks.shape))
+        return logs, float(sample_size)
+
+    @functools.cached_property
+    def _gpus(self) -> list[torch.device]:
+        return [torch.device("cuda", torch.cuda.current_device())] if self.cuda else []
+
+    def begin_epoch(self, epoch: int) -> None:
+        if self.cuda and not self._utilization.is_measured:
+            count = self.data_parallel_world_size * len(self._gpus)
+            self._utilization.measure(
+                self.get_model(), self.layout, self._step.dtype, self._gpus[0], count
+            )
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self._gpus[0])
+        super().begin_epoch(epoch)
 
     @property
     def _task_uses_ema(self) -> bool:
-        return self.cfg.ema.store_ema and getattr(self.task, "uses_ema", False)
+        return getattr(self.task, "uses_ema", False) and self.cfg.ema.store_ema
 
     def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
         if is_last or not hasattr(self.model, "no_sync"):
             return contextlib.nullcontext()
         return self.model.no_sync()
 
-    def _update(self, logs: list[_Log], sample_size: float) -> _Log:
-        self.optimizer.all_reduce_grads(self.model)
-        if utils.has_parameters(self.criterion):
-            self.optimizer.all_reduce_grads(self.criterion)
+    def _update(self, logs: list[_Log], sample_size: Any, work: np.ndarray) -> _Log:
+        self._reduce_gradients()
+        logs, sample_size = self._sum_over_ranks(logs, sample_size, work)
         # The gradients are a mean over ranks of sums over tokens.
         self.optimizer.multiply_grads(self.data_parallel_world_size / (sample_size or 1.0))
-        norm = self.clip_grad_norm(self.cfg.optimization.clip_norm)
-        if not torch.isfinite(norm):
+        norm = self._clip(self._step.clip_norm)
+        if not math.isfinite(norm):
             raise TrainingError(
                 f"The gradient of update {self.get_num_updates() + 1} is not finite. Lower the "
                 "learning rate, lengthen the warm-up or set --clip-norm, and resume."
             )
-        self._check_grad_norms(norm)
         try:
             self.task.optimizer_step(self.optimizer, self.model, self.get_num_updates())
         except RuntimeError as error:
@@ -166,17 +239,40 @@ class Trainer(StockTrainer):
             ) from error
 
         self.set_num_updates(self.get_num_updates() + 1)
-        if self.cfg.ema.store_ema:
+        if self._step.has_ema:
             self.ema.step(self.get_model(), self.get_num_updates())
             metrics.log_scalar("ema_decay", self.ema.get_decay(), priority=10000, round=5, weight=0)
-        if self.cuda:
-            self._tend_gpu_memory()
+        period = self._step.empty_cache_period
+        if self.cuda and period > 0 and (self.get_num_updates() - 1) % period == 0:
+            torch.cuda.empty_cache()
         return self._reduce_and_log_stats(logs, sample_size, norm)
+
+    def _reduce_gradients(self) -> None:
+        self.optimizer.all_reduce_grads(self.model)
+        if utils.has_parameters(self.criterion):
+            self.optimizer.all_reduce_grads(self.criterion)
+
+    def _clip(self, max_norm: float) -> float:
+        """Clip the gradients, and return their norm, on which the replicas must agree."""
+        norm = self.clip_grad_norm(max_norm)
+        if self._grad_norm_buf is None:
+            return float(norm)
+        norms = self._grad_norm_buf.zero_()
+        norms[self.data_parallel_rank] = norm
+        first, *others = collectives.all_reduce(norms, self.group).tolist()
+        if any(abs(other - first) / (first + 1e-6) >= 1e-6 for other in others):
+            self._check_grad_norms(norm)  # which raises, with each rank's
+        return first if math.isfinite(sum(others)) else math.nan
 
     def _reduce_and_log_stats(
         self, logging_outputs: list[_Log], sample_size: float, grad_norm: Any = None
     ) -> _Log:
-        log = super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
+        if grad_norm is not None:  # fairseq's code for these needs a tensor
+            metrics.log_speed("ups", 1.0, priority=100, round=2)
+            metrics.log_scalar("gnorm", grad_norm, priority=400, round=3)
+            if (limit := self._step.clip_norm) > 0:
+                metrics.log_scalar("clip", 100.0 * (grad_norm > limit), priority=500, round=1)
+        log = super()._reduce_and_log_stats(logging_outputs, sample_size)
         # Not in `reduce_metrics`, whose meters are made anew for each step, in quadratic time.
         if directions := getattr(self.task, "direction_log", None):
             directions.log(logging_outputs, with_shares=grad_norm is not None)
@@ -189,12 +285,9 @@ class Trainer(StockTrainer):
             self._scores.log(subset, self.get_model(), self.group, self.device)
         return super().valid_step(sample, raise_oom)
 
-    def _tend_gpu_memory(self) -> None:
-        free = self.cuda_env.total_memory_in_GB - self._memory.note_gpu() / 2**30
+    def _note_gpu_memory(self) -> None:
+        free = self.cuda_env.total_memory_in_GB - self._memory.note_gpus(self._gpus) / 2**30
         metrics.log_scalar("gb_free", free, priority=1500, round=1, weight=0)
-        period = self.cfg.common.empty_cache_freq
-        if period > 0 and (self.get_num_updates() - 1) % period == 0:
-            torch.cuda.empty_cache()
 
     def _survive_out_of_memory(self, error: RuntimeError) -> None:
         if self.data_parallel_world_size > 1:
@@ -236,6 +329,7 @@ class Trainer(StockTrainer):
 
     def _replace_iterator(self, split: str, iterator: Any) -> Any:
         """End the last iterator's data workers. The garbage collector would wait 5 s for each."""
+        batches.pack_while_collating(iterator, self._packer)
         last, self._iterators[split] = self._iterators.get(split, iterator), iterator
         if last is not iterator and isinstance(last, EpochBatchIterator):
             if last.dataloader is not None:

@@ -1,12 +1,10 @@
 """Keeps the inputs of recomputed modules in host memory between forward and backward."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_mt import devices
@@ -25,7 +23,7 @@ class _HostCopy:
         self._arriving: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
         self.stream.wait_for_compute()
         with self.stream.active():
-            self._host.copy_(tensor.detach(), non_blocking=True)
+            devices.download(tensor.detach(), self._host)
 
     def prefetch(self) -> tuple[torch.Tensor, torch.cuda.Event | None]:
         if self._arriving is None:
@@ -45,15 +43,15 @@ class _HostCopy:
 _copy_of: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
-class _CallInputs:
+class HostInputs:
     """What one call has offloaded. It knows the call before it, which backward needs next."""
 
-    _latest: Callable[[], "_CallInputs | None"] = staticmethod(lambda: None)
+    _latest: Callable[[], "HostInputs | None"] = staticmethod(lambda: None)
 
     def __init__(self) -> None:
         self.copies: list[_HostCopy] = []
-        self._previous = _CallInputs._latest
-        _CallInputs._latest = weakref.ref(self)
+        self._previous = HostInputs._latest
+        HostInputs._latest = weakref.ref(self)
 
     def pack(self, tensor: torch.Tensor) -> int:
         copy = _copy_of[tensor]() if tensor in _copy_of else None
@@ -71,15 +69,7 @@ class _CallInputs:
                 copy.prefetch()
         return tensor
 
-
-@contextlib.contextmanager
-def offload_saved_tensors() -> Iterator[None]:
-    """Send what autograd saves in this context to the host, while the context's work runs."""
-    inputs = _CallInputs()
-    try:
-        with saved_tensors_hooks(inputs.pack, inputs.unpack):
-            yield
-    finally:
-        # After this the caller may change or free the originals.
-        for stream in {copy.stream for copy in inputs.copies}:
+    def finish(self) -> None:
+        """The copies ran beside the call. After this, the originals may be changed or freed."""
+        for stream in {copy.stream for copy in self.copies}:
             stream.hold_compute()

@@ -1,94 +1,148 @@
-"""One call of a module, held so that the backward pass can make it again."""
+"""One call of a module, whose saved tensors are dropped, and made again when backward wants one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import CheckpointError
 
+from fsdp_mt.checkpoint_activations.offload import HostInputs
 from fsdp_mt.checkpoint_activations.selective import KeptProducts
+from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.errors import ReplayError
 from fsdp_mt.snapshot import Snapshot
-
-
-class RepeatableCall:
-    """Runs `forward` on the caller's own arguments once, and after that on copies of them.
-
-    torch's checkpoint restores the random and autocast states. This adds everything else that a
-    forward pass may read and then change.
-    """
-
-    def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], name: str, selective: bool
-    ) -> None:
-        self._forward = forward
-        self._name = name
-        self._module_state = _ModuleState(module)
-        self._products = KeptProducts() if selective else None
-        self._first_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-        """Note the arguments, and return the tensors in them, which the checkpoint must save."""
-        self._first_arguments = (args, kwargs)
-        self._arguments, tensors = Snapshot.take(self._first_arguments)
-        return tensors
-
-    def __call__(self, *tensors: torch.Tensor) -> Any:
-        products = self._products
-        if self._first_arguments is not None:
-            # Holding on to the arguments would keep offloaded inputs on the device.
-            (args, kwargs), self._first_arguments = self._first_arguments, None
-            with _name_mismatches(self._name), products.record() if products else _NOTHING:
-                return self._forward(*args, **kwargs)
-        args, kwargs = self._arguments.rebuild(tensors)
-        with self._module_state.as_it_was(), products.reuse() if products else _NOTHING:
-            return self._forward(*args, **kwargs)
-
 
 _NOTHING = contextlib.nullcontext()
 
 
-class _ModuleState:
-    """The buffers and train/eval modes of a module and its children."""
+class _Slot:
+    """What autograd holds in the place of a saved tensor. The tensor goes when the slot does."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._saved = [
-            (child, child.training, _clone(child._buffers)) for child in module.modules()
-        ]
+    __slots__ = ("__weakref__", "tensor")
+    tensor: Tensor | None
 
-    @contextlib.contextmanager
-    def as_it_was(self) -> Iterator[None]:
-        present = [(child, child.training, child._buffers) for child, _, _ in self._saved]
+
+class _HasAll(Exception):
+    """Ends a replay at the last tensor that backward needs."""
+
+
+class RepeatableCall:
+    """Runs `forward` on the caller's own arguments once, and after that on copies of them."""
+
+    def __init__(self, forward: Callable[..., Any], name: str, selective: bool) -> None:
+        self._forward = forward
+        self._name = name
+        self._products = KeptProducts() if selective else None
+        self._saved: list[tuple[weakref.ref[_Slot], torch.Size, torch.dtype]] = []
+
+    def run(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], offload: bool
+    ) -> Any:
+        self._arguments, inputs = Snapshot.take((args, kwargs))
+        self._surroundings = Surroundings(module, inputs)
+        versions = [tensor._version for tensor in inputs]
+        host = HostInputs() if offload else None
+        # An outer recomputed module, like any other hooks on saved tensors, gets the inputs too.
+        hooks = (host.pack, host.unpack) if host else _hooks_on_saved_tensors(False)
+        pack, self._unpack_input = hooks or (
+            _with_version,
+            functools.partial(_if_unchanged, self._name),
+        )
+        self._inputs = [(pack(tensor), tensor.requires_grad) for tensor in inputs]
+        products = self._products.record() if self._products else _NOTHING
         try:
-            for child, training, buffers in self._saved:
-                vars(child).update(training=training, _buffers=_clone(buffers))
-            yield
+            with saved_tensors_hooks(self._drop, self._fetch), products:
+                output = self._forward(*args, **kwargs)
         finally:
-            for child, training, buffers in present:
-                vars(child).update(training=training, _buffers=buffers)
+            if host:
+                host.finish()
+        for tensor, version in zip(inputs, versions, strict=True):
+            if tensor._version != version:
+                raise ReplayError(
+                    f"{self._name} changed its input of shape {tuple(tensor.shape)} in place, so "
+                    "it can't be recomputed from it. Change a copy, or don't recompute this module."
+                )
+        return output
 
+    def _drop(self, tensor: Tensor) -> _Slot:
+        slot = _Slot()
+        slot.tensor = None
+        self._saved += ((weakref.ref(slot), tensor.shape, tensor.dtype),)
+        return slot
 
-def _clone(buffers: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
-    return {name: None if value is None else value.clone() for name, value in buffers.items()}
+    def _fetch(self, slot: Any) -> Tensor:
+        if slot.tensor is None:
+            self._replay()
+        tensor, slot.tensor = slot.tensor, None
+        return tensor
 
+    def _replay(self) -> None:
+        inputs = [
+            self._unpack_input(packed).detach().requires_grad_(needs_grad)
+            for packed, needs_grad in self._inputs
+        ]
+        args, kwargs = self._arguments.rebuild(inputs)
+        saved, total, count = self._saved, len(self._saved), 0
 
-def _name_mismatches(name: str) -> saved_tensors_hooks:
-    """The checkpoint's own hooks, but with errors that say which module is at fault."""
-    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        def fill(tensor: Tensor) -> Tensor:
+            nonlocal count
+            if count < total:
+                reference, shape, dtype = saved[count]
+                if tensor.shape != shape or tensor.dtype != dtype:
+                    self._differs(
+                        f"Saved tensor {count} had shape {list(shape)} in {dtype}, and now has "
+                        f"shape {list(tensor.shape)} in {tensor.dtype}."
+                    )
+                tensor = tensor.detach()
+                if (slot := reference()) is not None:
+                    slot.tensor = tensor
+                count += 1
+            if count == total:
+                raise _HasAll
+            return tensor
 
-    def unpack_or_explain(packed: Any) -> torch.Tensor:
+        products = self._products.reuse() if self._products else _NOTHING
         try:
-            return unpack(packed)
-        except CheckpointError as error:
-            details = str(error).split("\n", 1)[-1].split("Tip:")[0].strip(" .\n")
-            raise ReplayError(
-                f"The replay of {name} differs from its forward pass. It probably depends on "
-                "something that has changed since, such as a plain attribute, a global or "
-                "Python's random numbers. Pass that as an argument or keep it in a buffer."
-                f"\n{details}"
-            ) from error
+            with (
+                self._surroundings.as_they_were(),
+                torch.enable_grad(),
+                saved_tensors_hooks(fill, _same),
+                products,
+            ):
+                self._forward(*args, **kwargs)
+        except _HasAll:
+            return
+        if count < total:
+            self._differs(f"It saved {total} tensors, and now saves {count}.")
 
-    return saved_tensors_hooks(pack, unpack_or_explain)
+    def _differs(self, details: str) -> NoReturn:
+        raise ReplayError(
+            f"The replay of {self._name} differs from its forward pass. It probably depends on "
+            "something that has changed since, such as a plain attribute, a global or Python's "
+            f"random numbers. Pass that as an argument or keep it in a buffer.\n{details}"
+        )
+
+
+_hooks_on_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _if_unchanged(name: str, packed: tuple[Tensor, int]) -> Tensor:
+    tensor, version = packed
+    if tensor._version != version:
+        raise ReplayError(
+            f"The input of shape {tuple(tensor.shape)} that {name} must be recomputed from has "
+            "been changed in place since its forward pass. Change a copy."
+        )
+    return tensor

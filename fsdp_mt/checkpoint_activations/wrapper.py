@@ -1,16 +1,13 @@
-"""Puts a module's forward pass under torch's non-reentrant checkpoint."""
+"""Puts a module's forward pass under recomputation."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from fsdp_mt.checkpoint_activations.offload import offload_saved_tensors
 from fsdp_mt.checkpoint_activations.replay import RepeatableCall
-from fsdp_mt.errors import OptionError, ReplayError
+from fsdp_mt.errors import OptionError
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -73,15 +70,5 @@ class Recomputation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        call = RepeatableCall(self.module, self.__wrapped__, self.name, self.selective)
-        inputs = call.prepare(args, kwargs)
-        versions = [tensor._version for tensor in inputs]
-        with offload_saved_tensors() if self.offload else contextlib.nullcontext():
-            output = checkpoint(call, *inputs, use_reentrant=False)
-        for tensor, version in zip(inputs, versions, strict=True):
-            if tensor._version != version:
-                raise ReplayError(
-                    f"{self.name} changed its input of shape {tuple(tensor.shape)} in place, so it "
-                    "can't be recomputed from it. Change a copy, or don't recompute this module."
-                )
-        return output
+        call = RepeatableCall(self.__wrapped__, self.name, self.selective)
+        return call.run(self.module, args, kwargs, self.offload)

@@ -16,7 +16,10 @@ def attention_bias(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     It is finite, so that a query that sees nothing (left padding) gives no NaN.
     """
     lowest = max(torch.finfo(dtype).min / 2, -1e9)
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, lowest)
+    *others, keys = hidden.shape
+    # Rows start at multiples of 16, or else torch's CUDA kernel pads a copy in every layer.
+    room = hidden.new_zeros((*others, keys + -keys % 16 * hidden.is_cuda), dtype=dtype)
+    return room[..., :keys].masked_fill_(hidden, lowest)
 
 
 def attention_weights(
@@ -44,12 +47,14 @@ def attend(
     value: torch.Tensor,
     bias: torch.Tensor | None,
     dropout_p: float,
+    by_torch: bool = False,
 ) -> torch.Tensor:
     """Attention over (batch, heads, length, head_dim) tensors, with a bias of four dimensions.
 
     On CPU, torch's kernel is the faster one only in fp32 without dropout (docs/performance.md).
+    `by_torch` takes it all the same, for graphs and the compiler.
     """
-    if query.is_cuda or (dropout_p == 0 and query.dtype == torch.float32):
+    if query.is_cuda or by_torch or (dropout_p == 0 and query.dtype == torch.float32):
         return F.scaled_dot_product_attention(query, key, value, bias, dropout_p)
     return attend_by_products(query, key, value, bias, dropout_p)
 

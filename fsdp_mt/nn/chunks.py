@@ -3,4 +3,4 @@
 
 def loss_chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
     """Enough for the products to run at full speed, and on a GPU to outlast their launches."""
-    return max(1024, 2**25 // vocabulary) if on_gpu else 256
+    return max(1024, 2**19 // vocabulary * 256) if on_gpu else 256

@@ -1,14 +1,15 @@
 """An embedding whose gradient, under FSDP, has only the rows that the batch has used."""
 
-import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 
 class Embedding(nn.Embedding):
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.weight.grad_fn is None or not torch.is_grad_enabled():
+    def forward(self, input: Tensor, distinct: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`distinct` is `input.unique(return_inverse=True)`, which would wait for the device."""
+        if distinct is None or self.weight.grad_fn is None:
             return super().forward(input)  # a parameter's own gradient must be dense
         # Autograd adds the rows to the output projection's gradient, and makes no second table.
-        words, places = input.unique(return_inverse=True)
-        return F.embedding(places, F.embedding(words, self.weight, self.padding_idx, sparse=True))
+        # With `padding_idx` it would wait too. Padding is masked, so its gradient is 0 anyway.
+        words, inverse = distinct
+        return F.embedding(inverse, F.embedding(words, self.weight, sparse=True))

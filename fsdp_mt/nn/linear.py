@@ -15,22 +15,23 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
     Kernels for 16-bit types sum in fp32 as well, so widening doesn't change what is computed.
     """
-    return (
-        tensor.float() if tensor.is_cpu and not multiplies_natively("cpu", tensor.dtype) else tensor
+    is_slow = (
+        tensor.is_cpu and tensor.itemsize == 2 and not multiplies_natively("cpu", tensor.dtype)
     )
+    return tensor.float() if is_slow else tensor
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, through fp32 kernels where those are the faster ones."""
-    if multiplies_natively(x.device.type, x.dtype):
+    if not x.is_cpu or multiplies_natively("cpu", x.dtype):
         return F.linear(x, weight, bias)
     return _JointLinear.apply(x, weight, bias)
 
 
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.is_cuda or torch.is_autocast_enabled(input.device.type):
-            return super().forward(input)
+        if not input.is_cpu or input.itemsize > 2 or torch.is_autocast_enabled("cpu"):
+            return F.linear(input, self.weight, self.bias)
         return _JointLinear.apply(input, self.weight, self.bias)
 
 
@@ -47,7 +48,7 @@ def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
         return layers[0](x)
     if any(map(_is_customised, layers)) or torch.is_autocast_enabled(x.device.type):
         return torch.cat([layer(x) for layer in layers], dim=-1)
-    return _JointLinear.apply(x, *(p for layer in layers for p in (layer.weight, layer.bias)))
+    return _JointLinear.apply(x, *[p for layer in layers for p in (layer.weight, layer.bias)])
 
 
 def _is_customised(layer: nn.Module) -> bool:

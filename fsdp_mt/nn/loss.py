@@ -11,7 +11,7 @@ from fsdp_mt.nn.chunks import loss_chunk_tokens
 from fsdp_mt.nn.linear import widen
 
 # Elements that go through several operations together: on a CPU, while they are in its cache.
-_BLOCK = {"cpu": 2**19, "cuda": 2**27}
+_BLOCK = {"cpu": 2**19, "cuda": 2**26}
 
 # Most of a softmax over a large vocabulary lies below fp16's smallest number, unless it is scaled.
 _FP16_GRAD_SCALE = 2.0**14
@@ -22,7 +22,7 @@ class Loss(NamedTuple):
 
     smoothed: torch.Tensor
     nll: torch.Tensor
-    correct: torch.Tensor  # tokens whose target is the likeliest word; 0 unless counted
+    counts: torch.Tensor  # (2): the tokens whose target is the likeliest word, and all; or empty
     by_token: torch.Tensor  # (tokens): the terms of `smoothed`
 
 
@@ -31,6 +31,7 @@ def projected_cross_entropy(
     weight: torch.Tensor,
     target: torch.Tensor,
     smoothing: float,
+    ignored: int = -1,
     count_correct: bool = False,
 ) -> Loss:
     """The loss of the logits `features @ weight.T`, which never exist whole.
@@ -38,13 +39,40 @@ def projected_cross_entropy(
     As in fairseq, the target has probability `1 - smoothing` and the other words share the rest.
 
     Args:
-        features: (tokens, embed_dim), without padding.
+        features: (tokens, embed_dim).
         weight: (vocabulary, embed_dim).
         target: (tokens).
+        ignored: a word that gives its tokens a weight of 0. Leaving them out would need a wait.
     """
     if not torch.is_grad_enabled():
         features, weight = features.detach(), weight.detach()
-    return Loss(*_ProjectedCrossEntropy.apply(features, weight, target, smoothing, count_correct))
+    options = smoothing, ignored, count_correct
+    return Loss(*_ProjectedCrossEntropy.apply(features, weight, target, *options))
+
+
+def score_block(
+    logits: torch.Tensor, words: torch.Tensor, shares: tuple[float, float], scale: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's negative log-probability of its word, and the sum of those of all words.
+
+    Args:
+        logits: (tokens, vocabulary). With a `scale`, they give way to their gradient times it.
+        words: (tokens, 1).
+        shares: the smoothed truth's probability of each word, and what the target has beyond it.
+    """
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    # One softmax serves both the loss and its gradient, as exp is the slow part.
+    probs = wide.softmax(dim=1)
+    log_sum = wide.amax(dim=1) - probs.amax(dim=1).log_()
+    nll = log_sum - wide.gather(1, words).squeeze(1)
+    all_words = log_sum * logits.size(1) - wide.sum(dim=1)
+    if scale is not None:
+        probs.scatter_add_(1, words, probs.new_full(words.shape, -shares[1]))
+        if scale == 1:
+            torch.sub(probs, shares[0], out=logits)
+        else:
+            torch.mul(probs.sub_(shares[0]), scale, out=logits)
+    return nll, all_words
 
 
 class _ProjectedCrossEntropy(torch.autograd.Function):
@@ -57,19 +85,20 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         weight: torch.Tensor,
         target: torch.Tensor,
         smoothing: float,
+        ignored: int,
         count_correct: bool,
     ) -> tuple[torch.Tensor, ...]:
         for_features, for_weight = ctx.needs_input_grad[:2]
         ctx.dtypes = features.dtype, weight.dtype
-        vocabulary = weight.size(0)
-        features, weight = widen(features), _aligned(widen(weight))
+        vocabulary, counted = weight.size(0), target != ignored
+        features, weight = widen(features * counted[:, None]), _aligned(widen(weight))
         exact = torch.promote_types(weight.dtype, torch.float32)
         on_others = smoothing / (vocabulary - 1)
-        extra_on_target = 1 - smoothing - on_others
+        shares = on_others, 1 - smoothing - on_others
         ctx.scale = _FP16_GRAD_SCALE if weight.dtype == torch.float16 else 1.0
+        scale = ctx.scale if for_features or for_weight else None
 
-        nll, all_words = (features.new_empty(target.shape, dtype=exact) for _ in range(2))
-        correct = target.new_zeros(())
+        scores, likeliest = [], []
         features_grad = torch.empty_like(features, dtype=exact) if for_features else None
         weight_grad = torch.zeros_like(weight, dtype=exact) if for_weight else None
         step = loss_chunk_tokens(vocabulary, features.is_cuda)
@@ -77,24 +106,12 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         for start in range(0, target.numel(), step):
             rows = slice(start, start + step)
             logits = torch.mm(features[rows], weight.T, out=buffer[: target[rows].numel()])
-            for block, words, own_nll, own_sum in _blocks(
-                logits[:, :vocabulary], target[rows, None], nll[rows], all_words[rows]
-            ):
-                # One softmax serves both the loss and its gradient, as exp is the slow part.
-                wide = block.to(exact)
-                probs = wide.softmax(dim=1)
-                log_sum = wide.amax(dim=1) - probs.amax(dim=1).log_()
-                torch.sub(log_sum, wide.gather(1, words).squeeze(1), out=own_nll)
-                torch.sub(log_sum * block.size(1), wide.sum(dim=1), out=own_sum)
+            for block, words in _blocks(logits[:, :vocabulary], target[rows, None]):
                 if count_correct:
-                    correct += (wide.argmax(dim=1, keepdim=True) == words).sum()
-                if for_features or for_weight:
-                    # The logits give way to their gradient: the prediction less the smoothed truth.
-                    grad = probs.sub_(on_others)
-                    grad.scatter_add_(1, words, grad.new_full(words.shape, -extra_on_target))
-                    block.copy_(grad if ctx.scale == 1 else grad.mul_(ctx.scale))
+                    likeliest.append(block.argmax(dim=1))
+                scores.append(score_block(block, words, shares, scale))
             if features_grad is not None:
-                features_grad[rows] = _product(logits, weight)
+                torch.mul(_product(logits, weight), counted[rows, None], out=features_grad[rows])
             if weight_grad is not None and logits.dtype == exact:
                 weight_grad.addmm_(logits.T, features[rows])
             elif weight_grad is not None:
@@ -104,9 +121,14 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(
             features_grad, None if weight_grad is None else weight_grad[:vocabulary]
         )
-        by_token, nll = extra_on_target * nll + on_others * all_words, nll.sum()
-        ctx.mark_non_differentiable(nll, correct, by_token)
-        return by_token.sum(), nll, correct, by_token
+        nll, all_words = (torch.cat(parts) * counted for parts in zip(*scores, strict=True))
+        by_token, nll = torch.add(shares[1] * nll, all_words, alpha=on_others), nll.sum()
+        counts = target.new_empty(0)
+        if count_correct:
+            counts = torch.stack([(torch.cat(likeliest) == target) & counted, counted]).sum(dim=1)
+        ctx.mark_non_differentiable(nll, counts, by_token)
+        ctx.set_materialize_grads(False)
+        return by_token.sum(), nll, counts, by_token
 
     @staticmethod
     @once_differentiable
@@ -115,7 +137,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             None if grad is None else _scaled(grad, loss_grad / ctx.scale, dtype)
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
-        return *grads, None, None, None
+        return *grads, None, None, None, None
 
 
 def _aligned(weight: torch.Tensor) -> torch.Tensor:

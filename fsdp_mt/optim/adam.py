@@ -1,14 +1,16 @@
 """fairseq's Adam on a fused kernel: apex's where it serves, or else torch's."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.optim.adam import adam
 
 from fsdp_mt.optim import apex
+
+_Tensors = tuple[torch.Tensor, ...]  # a gradient, its weights, and their two moments
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -39,51 +41,44 @@ class FusedAdam(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             # A layer that LayerDrop skipped is a step behind the others.
-            by_step: dict[int, list[torch.Tensor]] = defaultdict(list)
+            by_step: dict[int, list[_Tensors]] = defaultdict(list)
             for param in group["params"]:
-                if param.grad is not None:
-                    step = self._advance(param)
-                    if param.numel():  # a rank may have no part of a sharded parameter
-                        by_step[step].append(param)
-            for step, params in by_step.items():
-                self._update(params, step, group, scale)
+                if (grad := param.grad) is None:
+                    continue
+                state = self.state[param] or self._begin(param)
+                step = state["step"] = int(state["step"]) + 1
+                if param.numel():  # a rank may have no part of a sharded parameter
+                    by_step[step] += [(grad, param, state["exp_avg"], state["exp_avg_sq"])]
+            for step, tensors in by_step.items():
+                self._update(tensors, step, group, scale)
         return loss
 
-    def _advance(self, param: torch.Tensor) -> int:
+    def _begin(self, param: torch.Tensor) -> dict[str, Any]:
         state = self.state[param]
-        if not state:
-            state.update(
-                step=0, exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param)
-            )
-        state["step"] = int(state["step"]) + 1
-        return state["step"]
+        state.update(step=0, exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
+        return state
 
-    def _update(self, params: list[Any], step: int, group: dict[str, Any], scale: float) -> None:
+    def _update(
+        self, tensors: list[_Tensors], step: int, group: dict[str, Any], scale: float
+    ) -> None:
         beta1, beta2 = group["betas"]
         # fairseq adds epsilon before the bias correction, and both kernels after it.
         eps = group["eps"] / math.sqrt(1 - beta2**step)
-        grads = [param.grad for param in params]
-        first, second = ([self.state[p][key] for p in params] for key in ("exp_avg", "exp_avg_sq"))
+        grads, params, first, second = map(list, zip(*tensors, strict=True))
         if apex.serves(params):
             settings = (group["lr"], (beta1, beta2), eps, group["weight_decay"])
             apex.adam([grads, params, first, second], step, *settings, float(scale))
             return
-        on_device = {"dtype": torch.float32, "device": params[0].device}
-        adam(
-            params,
-            grads,
-            first,
-            second,
-            [],
-            list(torch.full((len(params),), step - 1, **on_device)),  # torch adds the 1
-            fused=True,
-            grad_scale=None if scale == 1 else torch.full((), float(scale), **on_device),
-            decoupled_weight_decay=True,
-            amsgrad=False,
-            maximize=False,
+        scalar = functools.partial(torch.full, (), dtype=torch.float32, device=params[0].device)
+        # torch.optim's function around this kernel would add to a counter for each tensor.
+        torch._fused_adamw_(
+            *(params, grads, first, second, [], [scalar(step)] * len(params)),
+            lr=group["lr"],
             beta1=beta1,
             beta2=beta2,
-            lr=group["lr"],
             weight_decay=group["weight_decay"],
             eps=eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=None if scale == 1 else scalar(float(scale)),
         )

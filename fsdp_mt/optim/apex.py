@@ -25,8 +25,10 @@ def _kernels() -> Any:
 
 
 def serves(tensors: Sequence[torch.Tensor]) -> bool:
+    if _kernels() is None:
+        return False
     is_fit = all(tensor.is_cuda and tensor.dtype == torch.float32 for tensor in tensors)
-    return is_fit and len({tensor.device for tensor in tensors}) == 1 and _kernels() is not None
+    return is_fit and len({tensor.device for tensor in tensors}) == 1
 
 
 def adam(

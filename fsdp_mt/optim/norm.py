@@ -15,11 +15,14 @@ def squared_norm(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     flats = [tensor.detach().reshape(-1) for tensor in tensors if tensor.numel()]
     if apex.serves(flats):
         return apex.norm(flats).double().square().sum()
+    if not flats:
+        return torch.zeros((), dtype=torch.float64)
+    if all(flat.is_cuda and flat.dtype == torch.float32 for flat in flats):
+        return torch.nn.utils.get_total_norm(flats).double().square()  # in blocks, by one kernel
     norms = []
     for flat in flats:
         whole = flat.numel() - flat.numel() % _BLOCK
         for blocks in (flat[:whole].view(-1, _BLOCK), flat[None, whole:]):
-            norms.append(torch.linalg.vector_norm(blocks, dim=1, dtype=torch.float32))
-    if not norms:
-        return torch.zeros((), dtype=torch.float64)
+            if blocks.numel():
+                norms.append(torch.linalg.vector_norm(blocks, dim=1, dtype=torch.float32))
     return torch.cat(norms).double().square().sum()

@@ -25,9 +25,10 @@ class SingleProcess:
 
 def all_gather(full: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
     """Fill `full`, (ranks * n), with every rank's `shard`, (n), which may have another dtype."""
-    own = full.view(group.size(), -1)[group.rank()]
+    ranks = group.size()
+    own = full if ranks == 1 else full.view(ranks, -1)[group.rank()]
     own.copy_(shard, non_blocking=full.is_cuda)
-    if group.size() > 1:
+    if ranks > 1:
         _all_gather(full, own, group=group)
 
 

@@ -74,6 +74,13 @@ class ShardedParameter:
             for offset, size in zip(offsets, self._sizes, strict=False)
         ]
 
+        self._local_sizes = [part.stop - part.start for part in self.ranges]
+        self._uses = [
+            (vars(module), name, number)
+            for number, piece in enumerate(pieces)
+            for module, name in piece.places
+        ]
+
         self._full = torch.empty(master.numel() * self.group.size(), device=device, dtype=dtype)
         # Through .data, so that gathering again doesn't count as a change of what autograd saved.
         self._views = self.split(self._full.data)
@@ -87,7 +94,7 @@ class ShardedParameter:
 
     def split_shard(self, shard: Any) -> list[torch.Tensor]:
         """This rank's range of each piece, as flat views of a tensor like the master."""
-        sizes = [part.stop - part.start for part in self.ranges]
+        sizes = self._local_sizes
         return list(shard.detach().view(-1)[: sum(sizes)].split(sizes))
 
     @functools.cached_property
@@ -110,8 +117,7 @@ class ShardedParameter:
         collectives.all_gather(self._full, self.master.detach().view(-1), self.group)
 
     def free(self) -> None:
-        """Give the compute copy's memory back."""
-        devices.keep_for_current_stream(self._full)
+        """Give the compute copy's memory back to the stream that gathers."""
         self._full.untyped_storage().resize_(0)
 
     def views(self) -> list[torch.Tensor]:
@@ -120,30 +126,31 @@ class ShardedParameter:
 
     def bind(self, views: Sequence[torch.Tensor]) -> None:
         """Make the modules compute with these tensors. They shadow any registered parameter."""
-        for piece, view in zip(self.pieces, views, strict=True):
-            for module, name in piece.places:
-                vars(module)[name] = view
+        for attributes, name, number in self._uses:
+            attributes[name] = views[number]
 
     def unbind(self) -> None:
         """Leave the modules their shard if it is theirs alone, or else a tensor without data."""
-        for piece, placeholder in zip(self.pieces, self._placeholders, strict=True):
-            for module, name in piece.places:
-                if name in module._parameters:
-                    vars(module).pop(name, None)
-                else:
-                    vars(module)[name] = placeholder
+        for attributes, name, number in self._uses:
+            if name in attributes["_parameters"]:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = self._placeholders[number]
 
     def join(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """The pieces' gradients end to end, padded for the reduce-scatter."""
         if self.master.grad is None:
             self.used = [False] * len(self.pieces)
         self.used = [used or grad is not None for used, grad in zip(self.used, grads, strict=True)]
-        return torch.cat(
-            [
-                self._full.new_zeros(size) if grad is None else grad.to_dense().reshape(-1)
-                for grad, size in zip([*grads, None], [*self._sizes, self._padding], strict=True)
-            ]
-        )
+        parts = [
+            self._full.new_zeros(size)
+            if grad is None
+            else (grad.to_dense() if grad.is_sparse else grad).flatten()
+            for grad, size in zip(grads, self._sizes, strict=True)
+        ]
+        if self._padding:
+            parts.append(self._full.new_zeros(self._padding))
+        return torch.cat(parts)
 
     def accumulate(self, grad: torch.Tensor, offload: bool, average: bool) -> None:
         """Add a reduced gradient shard, which is on the compute device, to `master.grad`.
@@ -159,7 +166,7 @@ class ShardedParameter:
         if average:
             collectives.all_reduce(grad, self.replicas).div_(self.replicas.size())
         self.awaits_average = self.replicas.size() > 1 and not average
-        self.master.grad = self.host_grad().copy_(grad, non_blocking=True) if offload else grad
+        self.master.grad = devices.download(grad, self.host_grad()) if offload else grad
 
     def host_grad(self) -> torch.Tensor:
         """The lasting buffer for an offloaded gradient."""

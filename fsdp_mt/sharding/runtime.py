@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from fsdp_mt import devices
 from fsdp_mt.sharding import collectives
 from fsdp_mt.sharding.parameter import ShardedParameter
-from fsdp_mt.sharding.states import Event, next_state
+from fsdp_mt.sharding.states import Event, transition
 from fsdp_mt.snapshot import tensors_in
 
 if TYPE_CHECKING:
@@ -34,24 +35,41 @@ def _in_backward() -> bool:
 class Tree:
     """What the units under one root share: two streams, and the end of the backward pass."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_transfers: bool) -> None:
         self.device = device
         self.units: list[Unit] = []
-        self.gather_stream = devices.SideStream(device)
-        self.reduce_stream = devices.SideStream(device)
-        # Freed memory is reused only when the device gets there, so gathers mustn't run far ahead.
-        self.throttle = devices.Throttle(device, ahead=1)
+        self.gather_stream = devices.SideStream(device, has_transfers)
+        self.reduce_stream = devices.SideStream(device, has_transfers)
+        self._retired: tuple[Unit, torch.cuda.Event | None] | None = None
         self.depth = 0  # forward passes in progress
         self.last_called: Unit | None = None  # of those that backward will come to
         self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
         self.defers_average = False  # over the replicas; set in `no_sync`
         self._backward_is_open = False
 
+    def retire(self, unit: "Unit") -> None:
+        """Free a unit's gathered copy, in the order of the streams, so that the host needn't wait.
+
+        A gather that reuses the memory must wait for the unit's computation. So with prefetching,
+        the copy stays until the next unit has been gathered beside that computation.
+        """
+        self.free_retired()
+        self._retired = unit, self.gather_stream.mark_compute()
+        if not (unit.wrapper.prefetch and self.depth):
+            self.free_retired()
+
+    def free_retired(self, only: "Unit | None" = None) -> None:
+        if self._retired is not None and only in (None, self._retired[0]):
+            (unit, computed), self._retired = self._retired, None
+            self.gather_stream.wait_for_compute(computed)
+            for shard in unit.wrapper._shards:
+                shard.free()
+
     def reserve_gradients(self) -> None:
         """If backward made the host's buffers, they would pin the holes that it leaves."""
         for unit in self.units:
-            for shard in unit.wrapper._shards:
-                if unit.wrapper.move_grads_to_cpu and shard.master.requires_grad:
+            for shard in unit.wrapper._shards if unit.wrapper.move_grads_to_cpu else ():
+                if shard.master.requires_grad:
                     shard.host_grad()
 
     def open_backward(self) -> None:
@@ -75,7 +93,7 @@ class Tree:
         self._backward_is_open = False
         for unit in self.units:
             unit.end_backward()
-        self.reduce_stream.hold_compute()
+        self.reduce_stream.give_back()
         if any(unit.wrapper.move_grads_to_cpu for unit in self.units):
             devices.synchronize(self.device)
 
@@ -87,6 +105,8 @@ class Unit:
         self.wrapper = wrapper
         self.name = name
         self.tree = tree
+        self._module = wrapper.module.module
+        self._rank = wrapper._all_ranks.rank()
         self._is_gathered = False
         self._arrival: torch.cuda.Event | None = None  # of the last gather
         self._is_bound = False
@@ -95,18 +115,15 @@ class Unit:
         tree.units.append(self)
 
     @property
-    def _shards(self) -> list[ShardedParameter]:
-        return self.wrapper._shards
-
-    @property
     def _stays_gathered(self) -> bool:
         """The root's weights outlive its forward pass, so that a criterion can use them."""
         return bool(self.wrapper._is_root and self.wrapper.disable_reshard_on_root)
 
     def move(self, event: Event) -> None:
         before = self.wrapper.training_state
-        after = self.wrapper.training_state = next_state(self.name, before, event)
-        self._trace("%s: %s -> %s", event.name.lower(), before.name, after.name)
+        after, note = transition(self.name, before, event)
+        vars(self.wrapper)["training_state"] = after  # a module's own __setattr__ is slow
+        self._trace(note)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _in_backward():
@@ -138,41 +155,41 @@ class Unit:
             keep_for_backward = torch.is_grad_enabled() and not self.wrapper.reshard_after_forward
             if not (self._stays_gathered or keep_for_backward):
                 self.release()
+            if self.tree.depth == 0:
+                self.tree.free_retired()
             self.move(Event.END_FORWARD)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = self.wrapper.module.module
+        module = self._module
         if not torch.is_grad_enabled():
             if not self._is_bound:  # or else a criterion may yet want an earlier call's gradients
-                self._bind([shard.views() for shard in self._shards])
+                self._bind([shard.views() for shard in self.wrapper._shards])
             return module(*args, **kwargs)
 
         call = object()
         views = self._differentiable_views(call)
         self._bind(views)
-        inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.grad_fn is not None]
+        inputs = [x for x in tensors_in(*args, *kwargs.values()) if x.grad_fn is not None]
         older = {tensor.grad_fn for tensor in _with_bases(inputs)}
-        if inputs and not any(shard.master.requires_grad for shard in self._shards):
+        if inputs and not any(shard.master.requires_grad for shard in self.wrapper._shards):
             inputs[0].register_hook(lambda grad: self._end_call(call))
 
         output = module(*args, **kwargs)
 
         # Backward can enter through any new tensor, also one that was put into a cache argument.
         start = functools.partial(self._start_backward, call, views, self.tree.last_called)
-        for tensor in _with_bases(tensors_in((output, args, kwargs))):
+        for tensor in _with_bases(tensors_in(output, *args, *kwargs.values())):
             if tensor.grad_fn is not None and tensor.grad_fn not in older:
                 tensor.register_hook(start)
                 self.tree.last_called = self
         return output
 
     def _differentiable_views(self, call: object) -> _Views:
-        trained = [shard for shard in self._shards if shard.master.requires_grad]
+        trained = [shard for shard in self.wrapper._shards if shard.master.requires_grad]
         masters = [shard.master for shard in trained]
-        outputs = iter(_Unshard.apply(self, call, trained, *masters) if trained else ())
-        return [
-            [next(outputs) for _ in shard.pieces] if shard in trained else shard.views()
-            for shard in self._shards
-        ]
+        outputs = _Unshard.apply(self, call, trained, *masters) if trained else ()
+        views = dict(zip(trained, _by_shard(outputs, trained), strict=True))
+        return [views[shard] if shard in views else shard.views() for shard in self.wrapper._shards]
 
     def _start_backward(
         self, call: object, views: _Views, upcoming: "Unit | None", grad: torch.Tensor
@@ -195,13 +212,11 @@ class Unit:
         self.move(Event.REDUCE)
         self.tree.open_backward()
         self._end_call(call)
-        wrapper, remaining = self.wrapper, iter(grads)
-        for shard in shards:
-            full = shard.join([next(remaining) for _ in shard.pieces])
+        wrapper = self.wrapper
+        for shard, pieces in zip(shards, _by_shard(grads, shards), strict=True):
+            full = shard.join(pieces)
             self._trace("reduce-scatter of %d elements", full.numel())
-            self.tree.reduce_stream.wait_for_compute()
-            with self.tree.reduce_stream.active():
-                devices.keep_for_current_stream(full)
+            with self.tree.reduce_stream.borrowing(full):
                 if wrapper.fp32_reduce_scatter:
                     full = full.float()
                 divisor = wrapper.gradient_postdivide_factor
@@ -211,15 +226,15 @@ class Unit:
                     divisor *= wrapper.gradient_predivide_factor
                 group = wrapper.process_group_reduce_scatter
                 grad = collectives.reduce_scatter(full, group, shard.master.dtype)
-                self._accumulate(shard, grad.div_(divisor))
+                self._accumulate(shard, grad if divisor == 1 else grad.div_(divisor))
 
     def average_leftovers(self) -> None:
         """Average over the replicas the gradients that only passes under `no_sync` have reached."""
-        for shard in self._shards:
+        for shard in self.wrapper._shards:
             if shard.awaits_average and shard.master.grad is not None:
-                self.tree.reduce_stream.wait_for_compute()
-                with self.tree.reduce_stream.active():
-                    self._accumulate(shard, torch.zeros_like(shard.master, device=shard.device))
+                nothing = torch.zeros_like(shard.master, device=shard.device)
+                with self.tree.reduce_stream.borrowing(nothing):
+                    self._accumulate(shard, nothing)
 
     def _accumulate(self, shard: ShardedParameter, grad: torch.Tensor) -> None:
         average = shard.replicas.size() > 1 and not self.tree.defers_average
@@ -242,19 +257,17 @@ class Unit:
     def release(self) -> None:
         """Take the gathered parameters from the modules, and free all but the root's."""
         self._is_bound = False
-        for shard in self._shards:
+        for shard in self.wrapper._shards:
             shard.unbind()
         if self._is_gathered and not self._stays_gathered:
             self._is_gathered = False
-            for shard in self._shards:
-                shard.free()
-            self.tree.throttle.mark()
+            self.tree.retire(self)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Leave the parameters with the modules, for passes without gradients."""
         self._gather()
-        self._bind([shard.views() for shard in self._shards])
+        self._bind([shard.views() for shard in self.wrapper._shards])
         self._is_held = True
         try:
             yield
@@ -275,22 +288,26 @@ class Unit:
         self.tree.gather_stream.hold_compute(self._arrival)
 
     def _start_gather(self) -> None:
-        self.tree.throttle.wait()
+        self.tree.free_retired(only=self)
         with self.tree.gather_stream.active():
-            for shard in self._shards:
+            for shard in self.wrapper._shards:
                 self._trace("all-gather of %d elements a rank", shard.master.numel())
                 shard.gather()
         self._arrival = self.tree.gather_stream.mark()
         self._is_gathered = True
 
     def _bind(self, views: _Views) -> None:
-        for shard, pieces in zip(self._shards, views, strict=True):
+        for shard, pieces in zip(self.wrapper._shards, views, strict=True):
             shard.bind(pieces)
         self._is_bound = True
 
     def _trace(self, message: str, *values: Any) -> None:
-        rank = self.wrapper._all_ranks.rank()
-        trace.debug("rank %d | %s | " + message, rank, self.name, *values)
+        trace.debug("rank %d | %s | " + message, self._rank, self.name, *values)
+
+
+def _by_shard(pieces: Sequence[Any], shards: list[ShardedParameter]) -> list[Sequence[Any]]:
+    ends = itertools.accumulate([len(shard.pieces) for shard in shards], initial=0)
+    return [pieces[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -311,7 +328,7 @@ class _Unshard(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         ctx.unit, ctx.call, ctx.shards = unit, call, shards
         ctx.set_materialize_grads(False)
-        return tuple(view for shard in shards for view in shard.views())
+        return tuple([view for shard in shards for view in shard.views()])
 
     @staticmethod
     @once_differentiable

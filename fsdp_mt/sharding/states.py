@@ -1,5 +1,6 @@
 """The legal transitions between a unit's training states."""
 
+import functools
 from enum import Enum
 
 from fairscale.nn.data_parallel import TrainingState
@@ -54,8 +55,9 @@ _LIKELY_CAUSE = {
 }
 
 
-def next_state(unit: str, state: TrainingState, event: Event) -> TrainingState:
-    """The state after `event`, or an error that names the unit and the likely cause."""
+@functools.lru_cache(maxsize=4096)
+def transition(unit: str, state: TrainingState, event: Event) -> tuple[TrainingState, str]:
+    """The state after `event` and a line for the trace, or an error with the likely cause."""
     legal = TRANSITIONS[event]
     if state not in legal:
         needed = " or ".join(source.name for source in legal)
@@ -63,4 +65,4 @@ def next_state(unit: str, state: TrainingState, event: Event) -> TrainingState:
             f"{unit} can't {event.value} in state {state.name}; it must be in {needed}. "
             f"Probably {_LIKELY_CAUSE[state]}."
         )
-    return legal[state]
+    return legal[state], f"{event.name.lower()}: {state.name} -> {legal[state].name}"

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from fsdp_mt import devices
 from fsdp_mt.errors import ShardingError
+from fsdp_mt.modules import is_in_mode
 from fsdp_mt.optim.norm import squared_norm
 from fsdp_mt.sharding import collectives, ownership
 from fsdp_mt.sharding.groups import split_group
@@ -37,7 +38,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
     - Gradients are reduced unit by unit in every backward pass, so `bucket_cap_mb` changes nothing,
       and `no_sync` saves only the traffic between those groups.
     - Full optimizer states are keyed by parameter name.
-    - With `prefetch`, the default on CUDA, backward gathers the unit while the one before it runs.
+    - With `prefetch`, the default on CUDA, a unit is gathered while the one before it runs.
     """
 
     _is_root: bool | None
@@ -75,7 +76,9 @@ class FullyShardedDataParallel(FairscaleFsdp):
             raise ShardingError(
                 "move_grads_to_cpu must equal move_params_to_cpu: gradients stay with weights."
             )
-        self.prefetch = self.compute_device.type == "cuda" if prefetch is None else prefetch
+        self._has_transfers = self._all_ranks.size() > 1 or self.move_params_to_cpu
+        is_useful = self.compute_device.type == "cuda" and self._has_transfers
+        self.prefetch = is_useful if prefetch is None else prefetch
         for master in self.params if self._groups.replicas.size() > 1 else ():
             # Replicas that started from different seeds would never meet.
             own = master.data.to(self.compute_device).contiguous()
@@ -118,7 +121,7 @@ class FullyShardedDataParallel(FairscaleFsdp):
         if len({unit._groups.replicas.size() for unit in units}) > 1:
             raise ShardingError("The units' shard_group_size differs. Give all of them the same.")
         self._set_is_root()
-        tree = Tree(self.compute_device)
+        tree = Tree(self.compute_device, any(unit._has_transfers for unit in units))
         for path, module in self.named_modules():
             if isinstance(module, FullyShardedDataParallel):
                 module._unit = Unit(module, clean_name(path) or "the root unit", tree)
@@ -134,6 +137,10 @@ class FullyShardedDataParallel(FairscaleFsdp):
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
         return output
+
+    def train(self, mode: bool = True) -> "FullyShardedDataParallel":
+        """Trainers call this for every batch."""
+        return self if is_in_mode(self, mode) else super().train(mode)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -210,7 +217,8 @@ class FullyShardedDataParallel(FairscaleFsdp):
     def _sum_over_shards(self, value: torch.Tensor) -> torch.Tensor:
         """All ranks take part, as a sum within each group could differ in its last bit."""
         total = collectives.all_reduce(value.to(self.compute_device), self._all_ranks)
-        return total / self._groups.replicas.size()
+        replicas = self._groups.replicas.size()
+        return total if replicas == 1 else total / replicas
 
     def gather_full_optim_state_dict(self, optim: Any, **ignored: Any) -> dict[str, Any] | None:
         """The optimizer's whole state, by parameter name, on rank 0. Every rank must call it."""

@@ -1,13 +1,18 @@
-"""The state of the global random generators, in types that load without pickled code."""
+"""What makes a run repeat itself: the global random generators, and the choice of kernels."""
 
+import contextlib
+import os
 import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
+    """In types that load without pickled code."""
     version, words, gauss = random.getstate()
     legacy: Any = np.random.get_state()
     return {
@@ -26,3 +31,30 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["cpu"])
     if device.type == "cuda" and state["cuda"] is not None:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def seed_micro_batch(key: tuple[int, ...], gpus: Sequence[torch.device]) -> None:
+    """Seed torch's generators from a few numbers. Each GPU gets a seed of its own.
+
+    `torch.manual_seed` would visit every backend, and take longer than a small layer.
+    """
+    entropy = [number % 2**64 for number in key]
+    seeds = np.random.SeedSequence(entropy).generate_state(1 + len(gpus), np.uint64).tolist()
+    torch.default_generator.manual_seed(seeds[0])
+    for gpu, seed in zip(gpus, seeds[1:], strict=True):
+        torch.cuda.default_generators[gpu.index].manual_seed(seed)
+
+
+@contextlib.contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Within this, torch takes kernels that repeat their bits, and refuses where it has none."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = False  # which would write every new tensor twice
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        settings.fill_uninitialized_memory = before[1]

@@ -1,0 +1,35 @@
+"""Brings an update's logged values from the device to the host, in one read."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.tasks import FairseqTask
+from fairseq.tasks.translation import TranslationTask
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from fairseq_plugins.tasks.directions import reports_losses
+
+_STOCK_TASKS = (FairseqTask, TranslationTask, TranslationMultiSimpleEpochTask)
+
+
+def takes_numbers(task: Any, criterion: Any) -> bool:
+    """Whether all code that will see the logs is known to treat numbers as it does tensors."""
+    known = [stock.reduce_metrics for stock in _STOCK_TASKS]
+    return reports_losses(criterion) and type(task).reduce_metrics in known
+
+
+def read_tensors(logs: Any, device: torch.device) -> Any:
+    """The logs with a number or an array in the place of each tensor."""
+    leaves, structure = tree_flatten(logs)
+    tensors = {place: leaf for place, leaf in enumerate(leaves) if torch.is_tensor(leaf)}
+    if not tensors:
+        return logs
+    first, *others = (tensor.detach().reshape(-1).to(device) for tensor in tensors.values())
+    values = torch.cat([first.double(), *others]).cpu().numpy()
+    for place, tensor in tensors.items():
+        part, values = np.split(values, [tensor.numel()])
+        part = part if tensor.is_floating_point() else part.astype(np.int64)
+        leaves[place] = part.reshape(tensor.shape) if tensor.ndim else part.item()
+    return tree_unflatten(leaves, structure)

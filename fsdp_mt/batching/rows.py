@@ -1,0 +1,62 @@
+"""Places sentence pairs in rows of a static shape, with source row i beside target row i."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+
+
+class Placement(NamedTuple):
+    shape: Shape
+    starts: np.ndarray  # (2, pairs): where each source and target begins in its flattened grid
+    segments: np.ndarray  # (pairs): each one's number in its row, from 1
+
+
+def usual_shape(max_tokens: int, width: int) -> Shape:
+    """Rows end in gaps, so a full batch needs more than `max_tokens` places. It gets 1/8 more."""
+    return Shape(-(-max_tokens * 9 // (8 * width)), width)
+
+
+def place(lengths: np.ndarray, usual: Shape) -> Placement:
+    """The pairs in the first shape that holds them. `lengths` is (2, pairs)."""
+    attempts = (_deal(lengths, shape) for shape in _shapes(usual, int(lengths.max())))
+    return next(placement for placement in attempts if placement is not None)
+
+
+def _shapes(usual: Shape, longest: int) -> Iterator[Shape]:
+    """Rows as much wider as the longest sentence needs, and then ever more of them."""
+    rows, width = usual
+    while width < longest:
+        rows, width = -(-rows // 2), 2 * width
+    for doublings in itertools.count():
+        yield Shape(rows << doublings, width)
+        yield Shape(-(-(rows << doublings) * 4 // 3), width)
+
+
+def _deal(lengths: np.ndarray, shape: Shape) -> Placement | None:
+    """In each round, the longest pairs that are left go to the emptiest rows, one to a row."""
+    if lengths.sum(axis=1).max() > shape.rows * shape.width:
+        return None
+    used = np.zeros((2, shape.rows), np.int64)
+    counts = np.zeros(shape.rows, np.int64)
+    placement = Placement(shape, np.empty_like(lengths), np.empty_like(lengths[0]))
+    left = np.argsort(-lengths.max(axis=0), kind="stable")
+    while len(left):
+        pairs = left[: shape.rows]
+        rows = np.argsort(used.max(axis=0), kind="stable")[: len(pairs)]
+        fits = (used[:, rows] + lengths[:, pairs] <= shape.width).all(axis=0)
+        if not fits.any():
+            return None
+        left = np.concatenate([pairs[~fits], left[shape.rows :]])
+        pairs, rows = pairs[fits], rows[fits]
+        placement.starts[:, pairs] = rows * shape.width + used[:, rows]
+        used[:, rows] += lengths[:, pairs]
+        counts[rows] += 1
+        placement.segments[pairs] = counts[rows]
+    return placement
