@@ -35,6 +35,32 @@ class FsdpOptions:
             "a static shape; 0 is off",
         },
     )
+    keep_on_device: str = field(
+        default="none",
+        metadata={
+            "flag": "--keep-on-device",
+            "metavar": "WHAT",
+            "help": "what stays on the device between an update's micro-batches: none, shards "
+            "(this rank's weights and gradients) or whole (all of them)",
+        },
+    )
+    cuda_graph: bool = field(
+        default=False,
+        metadata={
+            "flag": "--cuda-graph",
+            "action": "store_true",
+            "help": "replay each micro-batch as one CUDA graph; implies rows and "
+            "--keep-on-device whole",
+        },
+    )
+    compile_layers: bool = field(
+        default=False,
+        metadata={
+            "flag": "--compile-layers",
+            "action": "store_true",
+            "help": "run each layer through torch.compile, for its fused kernels; implies rows",
+        },
+    )
     deterministic: bool = field(
         default=False,
         metadata={

@@ -22,7 +22,7 @@ class SideStream:
     def __init__(self, device: torch.device, is_needed: bool = True) -> None:
         self._index = device.index  # torch takes several times as long to read a device
         self._stream = torch.cuda.Stream(device) if is_needed and device.type == "cuda" else None
-        self._borrowed: tuple[torch.Tensor, torch.cuda.Event] | None = None
+        self._borrowed: tuple[torch.Tensor | None, torch.cuda.Event] | None = None
 
     def active(self) -> AbstractContextManager[Any]:
         """A context in which work is queued here."""
@@ -47,7 +47,7 @@ class SideStream:
             self._compute.wait_event(event or self._stream.record_event())
 
     @contextlib.contextmanager
-    def borrowing(self, tensor: torch.Tensor) -> Iterator[None]:
+    def borrowing(self, tensor: torch.Tensor | None) -> Iterator[None]:
         """Queue work here that reads a tensor which has just been computed.
 
         The tensor is held until the next one comes. `record_stream` would free its memory only
@@ -87,6 +87,11 @@ def host_buffer(like: torch.Tensor, peer: torch.device) -> torch.Tensor:
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy of a host tensor on the device: separate storage on CPU too, as it is on a GPU."""
     return tensor.to(device, non_blocking=True, copy=True)
+
+
+def upload_into(target: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Start a copy into memory of the device, and return that."""
+    return target.copy_(tensor, non_blocking=True)
 
 
 def upload_batch(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -9,7 +9,7 @@ import random
 import re
 from argparse import Namespace
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from unittest import mock
 
@@ -29,6 +29,10 @@ FROZEN = (
     r"layers\.1\.fc1|\.bias",
     r"embed_tokens|output_projection|coder\.layer_norm",  # all that the root owns
 )
+GRAPHED = {
+    **{"graph": True, "keep": "whole", "our_model": True, "our_criterion": True, "forwards": 1},
+    **{"layerdrop": 0.0, "offload_activations": False},
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,9 @@ class Mix:
     shard_group_size: int | None = None
     row_width: int = 0
     longest: int = 8  # sentence, in tokens
+    keep: str = "none"
+    graph: bool = False
+    compiled: bool = False
 
     @classmethod
     def draw(cls, seed, **fixed):
@@ -76,7 +83,16 @@ class Mix:
         }
         if (drawn | fixed)["our_model"] and rng.random() < 0.5:
             drawn |= {"row_width": rng.choice([8, 16, 128]), "longest": rng.choice([8, 40, 300])}
-        return cls(seed, **drawn | fixed)
+        drawn["keep"] = rng.choice(["none", "shards", "whole"])
+        mix = cls(seed, **drawn | fixed)
+        if mix.our_model and rng.random() < 0.3 and "graph" not in fixed:
+            mix = replace(mix, **GRAPHED | {"row_width": mix.row_width or 16} | fixed)
+        return mix
+
+    @property
+    def max_tokens(self):
+        """Most batches of short sentences fit, and those with long ones need other shapes."""
+        return 64 if self.graph or self.compiled else 24
 
     def batches(self, update):
         """An update's micro-batches, which the ranks take in turn."""
@@ -202,7 +218,10 @@ def build_trainer(mix, *more_flags):
         f"--recompute-policy {mix.policy}": mix.policy,
         f"--freeze '{mix.freeze}'": mix.freeze,
         f"--shard-group-size {mix.shard_group_size}": mix.shard_group_size,
-        f"--row-width {mix.row_width} --max-tokens 32": mix.row_width,
+        f"--row-width {mix.row_width} --max-tokens {mix.max_tokens}": mix.row_width,
+        f"--keep-on-device {mix.keep}": True,
+        "--cuda-graph": mix.graph,
+        "--compile-layers": mix.compiled,
     }
     cfg = parse(
         f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "
@@ -301,11 +320,21 @@ def sharded(mix):
         seen["host gradients" if isinstance(like, torch.nn.Parameter) else "host activations"] += 1
         return make(like, peer)
 
+    def note_the_kept(*args, step=trainer._micro_batch):
+        result = step(*args)
+        for shard in trainer.layout.shards if trainer._tree.is_accumulating else ():
+            seen["whole sums"] += shard.gradient.whole_sum is not None
+            seen["shard sums"] += shard.gradient._shard_sum is not None
+        return result
+
+    trainer._micro_batch = note_the_kept
     gradients = gradients_at_each_step(trainer)
     with mock.patch.object(devices, "host_buffer", host_buffer):
         for update in range(UPDATES):
             assert trainer.train_step(local_batches(mix, update)) is not None
     seen["units"] = len(units)
+    seen["graph checks"] = int(mix.graph and trainer._graphed._is_checked)
+    assert not (mix.graph and trainer._graphed._has_failed)
     seen["local elements"] = sum(param.numel() for param in trainer.model.parameters())
     seen["shard"] = fingerprint(trainer)
     state = trainer.model.state_dict()
@@ -313,8 +342,8 @@ def sharded(mix):
     return gradients, {name: state[name] for name in names & state.keys()}, seen
 
 
-def expected_replays(mix):
-    """Backward replays each recomputed layer that it passes through."""
+def expected_replays(mix, checks=0):
+    """Backward replays each recomputed layer that it passes through. A graph's check adds two."""
 
     def trains(prefix):
         return not mix.freeze or not all(
@@ -331,4 +360,5 @@ def expected_replays(mix):
         for depth in mix.kept_layers(update, side):
             needs_gradient |= trains(f"{('encoder', 'decoder')[side]}.layers.{depth}.")
             count += needs_gradient and depth % period == 0
-    return count * mix.accumulation * mix.forwards * bool(mix.policy)
+    passes = count * mix.accumulation * mix.forwards + 2 * checks * count // UPDATES
+    return passes * bool(mix.policy)

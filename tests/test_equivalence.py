@@ -32,7 +32,11 @@ def check(mix, ranks, stock):
     elements = sum(tensor.numel() for tensor in weights.values())
     assert seen["units"] == 1 + 2 * mixes.LAYERS
     assert seen["local elements"] == pytest.approx(elements / size, rel=0.02)
-    assert seen["replays"] == mixes.expected_replays(mix)
+    if not (mix.graph and mix.device == "cuda"):  # where a replay calls no hook
+        assert seen["replays"] == mixes.expected_replays(mix, seen["graph checks"])
+    is_summed = mix.accumulation > 1 and any(gradients)
+    assert bool(seen["whole sums"]) == (is_summed and mix.keep == "whole")
+    assert bool(seen["shard sums"]) == (is_summed and mix.keep == "shards" and mix.offload_weights)
     # A second forward pass is on other tokens than those that were packed.
     assert seen["passes in rows"] == bool(mix.row_width) * seen["passes"] / mix.forwards
     assert bool(seen["host gradients"]) == mix.offload_weights
@@ -40,6 +44,7 @@ def check(mix, ranks, stock):
         assert bool(seen["host activations"]) == mix.offload_activations
     dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[mix.precision]
     assert seen[str(dtype)] == seen["calls"] + seen["replays"]
+    return seen
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MIXES", 60))))

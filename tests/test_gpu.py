@@ -54,8 +54,8 @@ def test_a_run_equals_stock_fairseqs_on_the_cpu(size, options, expected, data, r
 )
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(options, data, ranks, tmp_path):
     def leg(name, until):
-        more = f"--deterministic --dropout 0.2 --attention-dropout 0.1 --update-freq 2 --max-update {until}"
-        command = on_gpu(data, tmp_path / name, PLUGIN, OURS, options, more)
+        more = f"--dropout 0.2 --attention-dropout 0.1 --update-freq 2 --max-update {until}"
+        command = on_gpu(data, tmp_path / name, PLUGIN, OURS, options, more, "--deterministic")
         return ranks(2, "nccl").run(train, command)[0]
 
     assert leg("a", 4) + leg("a", 10) == leg("b", 10)

@@ -57,8 +57,8 @@ def count_reductions(command):
 def test_the_figures_need_no_collective_of_their_own(data, ranks, tmp_path):
     command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--no-save --disable-validation")
     short, long = (ranks(2).run(count_reductions, f"{command} --max-update {n}")[0] for n in (1, 4))
-    # fairseq sums its logs in two, of numbers and of tensors, and the optimizer takes two.
-    assert long - short == 3 * 4
+    # fairseq sums its logs in two, of numbers and of tensors, and the optimizer takes one.
+    assert long - short == 3 * 3
 
 
 def with_peak_memory(command):

@@ -128,7 +128,7 @@ def whole_gradients(model):
             parts = zip(
                 layout.entries_of(shard.master),
                 shard.split_shard(shard.master.grad),
-                shard.used,
+                shard.gradient.used,
                 strict=True,
             )
             slices |= {entry.name: part for entry, part, used in parts if used}
@@ -246,15 +246,16 @@ def test_only_the_running_unit_is_gathered(order, frozen, ranks):
 def offloaded_storage():
     model = sharded_net(move_params_to_cpu=True)
     shard, seen = model._shards[0], []
-    accumulate = shard.accumulate
+    accumulate = shard.gradient.add_shard
 
     def watch(grad, *options):
-        accumulate(grad, *options)
+        addition = accumulate(grad, *options)
         tensors = (shard.master, shard.master.grad, grad, shard._full)
         seen.append(len({tensor.untyped_storage().data_ptr() for tensor in tensors}))
         grad.fill_(float("nan"))  # on a GPU, the allocator would now hand this memory on
+        return addition
 
-    shard.accumulate = watch
+    shard.gradient.add_shard = watch
     for seed in range(2):
         model(inputs(rank_and_size()[0], seed)).square().sum().backward()
     return seen, whole_gradients(model)

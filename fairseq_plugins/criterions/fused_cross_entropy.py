@@ -27,6 +27,8 @@ _Packing = PackedBatch | Packing  # picks the computed tokens from the padded ta
 class FusedLabelSmoothedCrossEntropy(LabelSmoothedCrossEntropyCriterion):
     """`label_smoothed_cross_entropy`, with its flags and results, but never all its logits."""
 
+    compiled_tokens: int | None = None  # the size of the micro-batches for which it is compiled
+
     def forward(
         self, model: Any, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[torch.Tensor, int, dict[str, Any]]:
@@ -66,6 +68,7 @@ class FusedLabelSmoothedCrossEntropy(LabelSmoothedCrossEntropyCriterion):
             *(features, projection.weight, labels, self.eps),
             ignored=self.padding_idx,
             count_correct=self.report_accuracy,
+            compiles=self.training and len(labels) == self.compiled_tokens,
         )
 
     def report(

@@ -11,6 +11,7 @@ from fairseq.modules import FairseqDropout, LayerNorm
 from torch import Tensor, nn
 
 from fsdp_mt.nn.attention import attend, attention_weights
+from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import LastLinear, Linear, joint_linear
 from fsdp_mt.nn.packing import Packing
@@ -29,7 +30,7 @@ FAST_PATH_COPIES = tuple(
 class Dropout(FairseqDropout):
     """fairseq's dropout module, which `--retain-dropout` knows, with cheaper masks."""
 
-    by_torch = False  # graphs and the compiler set this
+    by_torch = False
 
     @property
     def active_p(self) -> float:
@@ -37,6 +38,13 @@ class Dropout(FairseqDropout):
 
     def forward(self, x: Tensor, onto: Tensor | None = None, redraws: bool = False) -> Tensor:
         return dropout(x, self.active_p, onto, redraws=redraws, by_torch=self.by_torch)
+
+
+def use_torchs_dropout(model: nn.Module) -> None:
+    """Graphs and the compiler see only torch's own generator, so a CPU must draw from it too."""
+    for module in model.modules():
+        if isinstance(module, Dropout):
+            module.by_torch = True
 
 
 class Attention(nn.Module):
@@ -78,6 +86,8 @@ class _Layer(nn.Module):
     """What both kinds of layer share. Parameters are made in fairseq's order, so a seed gives
     the same initial weights here and there."""
 
+    compiled_shape: torch.Size | None = None  # of the rows for which it is compiled
+
     def __init__(self, cfg: Any, side: Any, name: str) -> None:
         super().__init__()
         self.normalize_before = side.normalize_before
@@ -93,6 +103,15 @@ class _Layer(nn.Module):
         self.fc1 = Linear(side.embed_dim, side.ffn_embed_dim)
         self.fc2 = LastLinear(side.ffn_embed_dim, side.embed_dim)
         self.final_layer_norm = LayerNorm(side.embed_dim, export=cfg.export)
+
+    def forward(self, x: Tensor, bias: Tensor, packing: Packing, *rest: Any) -> Any:
+        compute: Any = type(self)._compute
+        if packing.shape == self.compiled_shape and self.training and packing.places is None:
+            compute = compiled(compute)
+        return compute(self, x, bias, packing, *rest)
+
+    def _compute(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x) if self.normalize_before else x
@@ -126,7 +145,7 @@ class EncoderLayer(_Layer):
         super().__init__(cfg, cfg.encoder, "TransformerEncoderLayerBase")
         self._add_feed_forward(cfg, cfg.encoder)
 
-    def forward(self, x: Tensor, bias: Tensor, packing: Packing) -> Tensor:
+    def _compute(self, x: Tensor, bias: Tensor, packing: Packing) -> Tensor:
         return self._feed_forward(self._self_attend(x, bias, packing))
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> None:
@@ -144,7 +163,7 @@ class DecoderLayer(_Layer):
         self.encoder_attn_layer_norm = LayerNorm(side.embed_dim, export=cfg.export)
         self._add_feed_forward(cfg, side)
 
-    def forward(
+    def _compute(
         self,
         x: Tensor,
         bias: Tensor,

@@ -1,26 +1,36 @@
-"""fairseq's position embeddings, for positions that were worked out beforehand."""
+"""fairseq's position embeddings, which here also take positions that are known beforehand."""
 
 from typing import Any
 
 import torch.nn.functional as F
-from fairseq.modules import LearnedPositionalEmbedding, SinusoidalPositionalEmbedding
+from fairseq import modules
 from torch import Tensor
 
 
-def embed_positions(module: Any, positions: Tensor, longest: int) -> Tensor:
-    """The vectors of these positions, (tokens), in sentences of at most `longest` tokens."""
-    if isinstance(module, LearnedPositionalEmbedding):
-        return F.embedding(positions.to(module.weight.device), module.weight, module.padding_idx)
-    table = _sinusoids(module, module.padding_idx + 1 + longest)
-    return table.index_select(0, positions.to(table.device))
+class LearnedPositionalEmbedding(modules.LearnedPositionalEmbedding):
+    def forward(self, input: Tensor, *args: Any, positions: Any = None, **kwargs: Any) -> Tensor:
+        if positions is None:
+            return super().forward(input, *args, **kwargs)
+        return F.embedding(positions, self.weight, self.padding_idx)
 
 
-def _sinusoids(module: SinusoidalPositionalEmbedding, size: int) -> Tensor:
-    """The table is a plain attribute, which follows the type and device of a buffer."""
-    table = module.weights
-    if size > table.size(0):
-        table = module.get_embedding(size, module.embedding_dim, module.padding_idx)
-    table = table.to(module._float_tensor)
-    if table is not module.weights:
-        module.weights = table
-    return table
+class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
+    weights: Tensor  # a plain attribute, which follows the type and device of a buffer
+
+    def forward(self, input: Tensor, *args: Any, positions: Any = None, **kwargs: Any) -> Tensor:
+        """With `positions`, only the length of `input`'s rows matters."""
+        if positions is None:
+            return super().forward(input, *args, **kwargs)
+        table, size = self.weights, self.padding_idx + 1 + input.size(1)
+        if size > table.size(0):
+            table = self.get_embedding(size, self.embedding_dim, self.padding_idx)
+        if (table := table.to(self._float_tensor)) is not self.weights:
+            self.weights = table
+        return table.index_select(0, positions)
+
+
+def take_known_positions(module: Any) -> None:
+    """Turn the one that fairseq has built into ours. A new one would draw other initial weights."""
+    for ours in (LearnedPositionalEmbedding, SinusoidalPositionalEmbedding):
+        if type(module) is ours.__base__:
+            module.__class__ = ours

@@ -72,7 +72,7 @@ def make_pipeline(
         Stage(functools.partial(_run_stage, group, shares_rows), group[-1].gives, device)
         for group, device in zip(groups, devices, strict=True)
     ]
-    takes = _specs("source", *_PARTS) | _specs("target", *_PARTS)
+    takes = {n: s for part in _PARTS for side in _GRIDS for n, s in _specs(side, part).items()}
     pipe = CheckedPipe(takes, stages, chunks, checkpoint)
     model.features = functools.partial(_features, model, pipe)
     _prepare_for_generation(model.encoder, model.decoder, devices[-1])

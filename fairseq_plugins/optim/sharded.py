@@ -51,8 +51,6 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
 
         The norm comes out of the same collective, and so out of the same wait for the device.
         """
-        if any(shard.awaits_average for shard in self._shards):  # the last batch had no backward
-            self._model._unit.tree.finish_backward()
         reduced = [shard for shard in self._shards if shard.master.grad is not None]
         squares = squared_norm([shard.master.grad for shard in reduced])
         slices = [param for shard in reduced for param in shard.slices]
@@ -61,7 +59,9 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
             param.grad = grad
 
         device = self._model.compute_device
-        here = torch.tensor([used for shard in reduced for used in shard.used], dtype=torch.float64)
+        here = torch.tensor(
+            [used for shard in reduced for used in shard.gradient.used], dtype=torch.float64
+        )
         sums = torch.cat([devices.upload_batch(part, device) for part in (squares[None], here)])
         self._squared_norm, *anywhere = self._model._sum_over_shards(sums).tolist()
         for param, is_used in zip(slices, anywhere, strict=True):

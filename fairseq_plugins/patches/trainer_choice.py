@@ -7,9 +7,10 @@ from typing import Any
 from fairseq.trainer import Trainer as StockTrainer
 
 from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf
-from fairseq_plugins.training import pipelined, sharded, trainer
+from fairseq_plugins.training import graphed, pipelined, sharded, trainer
 from fairseq_plugins.training.checks import is_sharded, stock_only_feature
 from fairseq_plugins.training.pipeline_options import is_pipelined
+from fairseq_plugins.training.savers import fsdp_options
 
 logger = logging.getLogger(__name__)
 
@@ -32,5 +33,7 @@ class Trainer(StockTrainer):
             return StockTrainer(cfg, *args, **kwargs)
         if is_pipelined(cfg):
             return pipelined.PipelinedTrainer(cfg, *args, **kwargs)
+        if fsdp_options(cfg).cuda_graph:
+            return graphed.GraphedTrainer(cfg, *args, **kwargs)
         chosen = sharded.ShardedTrainer if is_sharded(cfg) else trainer.Trainer
         return chosen(cfg, *args, **kwargs)

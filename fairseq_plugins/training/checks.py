@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from omegaconf import DictConfig, open_dict
 
 from fairseq_plugins.checkpoints.names import SaveDir
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
-from fairseq_plugins.models.architectures import is_ours
+from fairseq_plugins.models.architectures import complete_options, is_ours
 from fairseq_plugins.tasks.config import flag
 from fairseq_plugins.training.batches import ROWS_NEED_OUR_MODEL
 from fairseq_plugins.training.pipeline_options import is_pipelined, pipeline_problems
@@ -20,6 +20,7 @@ from fairseq_plugins.training.sharded import uses_cuda
 from fairseq_plugins.training.start import named_source
 from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.errors import OptionError
+from fsdp_mt.sharding.tree import Keeps
 
 _MULTILINGUAL_TASKS = ("fsdp_translation", "translation_multi_simple_epoch")
 
@@ -137,15 +138,53 @@ def _fsdp_options(cfg: Any) -> Iterator[str]:
 
 def _step(cfg: Any) -> Iterator[str]:
     options = fsdp_options(cfg)
+    static = {"--cuda-graph": options.cuda_graph, "--compile-layers": options.compile_layers}
+    rows = next((name for name, is_on in static.items() if is_on), "--row-width")
     if options.row_width < 0:
         yield f"--row-width must be at least 1, or 0 for no rows, not {options.row_width}."
     if options.row_width > 0:
         if not is_ours(cfg.model):
-            yield ROWS_NEED_OUR_MODEL
+            yield ROWS_NEED_OUR_MODEL.replace("--row-width", rows)
         if cfg.dataset.max_tokens is None:
-            yield "--row-width takes the number of rows from --max-tokens. Set that too."
-    if (options.row_width or options.deterministic) and (feature := stock_only_feature(cfg)):
-        yield f"--row-width and --deterministic can't be combined with {feature}."
+            yield f"{rows} takes its number of rows from --max-tokens. Set that too."
+    if feature := stock_only_feature(cfg):
+        for name, is_on in {
+            rows: options.row_width,
+            "--deterministic": options.deterministic,
+        }.items():
+            if is_on:
+                yield f"{name} can't be combined with {feature}. Drop one of them."
+    keeps = options.keep_on_device
+    if keeps not in get_args(Keeps):
+        yield f"--keep-on-device can't be {keeps!r}. Use none, shards or whole."
+    elif keeps != "none" and not is_sharded(cfg):
+        name = "--cuda-graph" if options.cuda_graph else f"--keep-on-device {keeps}"
+        yield f"{name} works on FSDP's units, so it needs --ddp-backend fully_sharded."
+    if options.compile_layers and options.recompute_policy == "selective":
+        yield (
+            "--compile-layers hides the matmuls that --recompute-policy selective would keep. "
+            "Use all or every:N."
+        )
+    if options.compile_layers and is_pipelined(cfg):
+        yield "--compile-layers needs one shape, and a pipeline cuts its batches up. Drop one."
+    if options.cuda_graph and is_ours(cfg.model):
+        yield from _graph(keeps, complete_options(cfg.model))
+
+
+def _graph(keeps: str, model: dict[str, Any]) -> Iterator[str]:
+    if keeps == "shards":
+        yield (
+            "--cuda-graph can't capture collectives, so it needs --keep-on-device whole, and not "
+            "shards. Drop one of them."
+        )
+    for name in ("encoder_layerdrop", "decoder_layerdrop"):
+        if model.get(name):
+            yield f"--cuda-graph replays the same layers each time, so it can't have {flag(name)}."
+    if model.get("offload_activations"):
+        yield (
+            "--cuda-graph can't capture --offload-activations, which makes new host memory in "
+            "every pass. Use --checkpoint-activations."
+        )
 
 
 def _checkpoints(cfg: Any) -> Iterator[str]:

@@ -16,11 +16,18 @@ from fsdp_mt.sharding.runtime import trace
 
 logger = logging.getLogger(__name__)
 
+_USUAL_ROW_WIDTH = 128  # attention is then under 3% of Transformer-big's arithmetic
 _POLICY = re.compile(r"all|selective|every:(?P<period>[1-9][0-9]*)")
 
 
 def fsdp_options(cfg: Any) -> FsdpOptions:
-    return FsdpOptions(**(cfg.get("fsdp") or {}))
+    """The `fsdp` node, with the values that other options imply."""
+    options = FsdpOptions(**(cfg.get("fsdp") or {}))
+    if options.cuda_graph or options.compile_layers:
+        options.row_width = options.row_width or _USUAL_ROW_WIDTH
+    if options.cuda_graph and options.keep_on_device == "none":
+        options.keep_on_device = "whole"
+    return options
 
 
 def policy_problem(policy: str | None) -> str | None:

@@ -1,7 +1,10 @@
 """What `--ddp-backend fully_sharded` changes: the wrapper, the optimizer and the saved state."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,6 +20,9 @@ from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.sharding.layout import Layout
+from fsdp_mt.sharding.tree import Tree
+
+logger = logging.getLogger(__name__)
 
 
 def uses_cuda(cfg: Any) -> bool:
@@ -85,6 +91,22 @@ class ShardedTrainer(Trainer):
         self._criterion.to(self.device)
         if self._task_uses_ema:
             raise OptionError("This task runs the EMA model, which is sharded. Use legacy_ddp.")
+        self._keeps: Any = fsdp_options(cfg).keep_on_device
+        if self._keeps == "shards" and not cfg.distributed_training.cpu_offload:
+            logger.warning(
+                "--keep-on-device shards changes nothing without --cpu-offload, as the shards "
+                "never leave the device."
+            )
+
+    @functools.cached_property
+    def _tree(self) -> Tree:
+        model = self.get_model()
+        model._lazy_init()
+        model._unit.tree.keeps = self._keeps
+        return model._unit.tree
+
+    def _update_context(self) -> AbstractContextManager[Any]:
+        return self._tree.update()
 
     def _build_optimizer(self) -> None:
         self._optimizer = ShardedOptimizer(self.cfg, self.get_model())

@@ -17,6 +17,7 @@ from fairseq.logging import metrics
 from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer as StockTrainer
 
+from fairseq_plugins.models.compiling import compile_model
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training import batches, optimizer_state, resume, saving, signals
@@ -25,7 +26,7 @@ from fairseq_plugins.training.capture import capture
 from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.logged import read_tensors, takes_numbers
 from fairseq_plugins.training.memory import MemoryPeaks
-from fairseq_plugins.training.savers import apply_fsdp_options
+from fairseq_plugins.training.savers import apply_fsdp_options, fsdp_options
 from fairseq_plugins.training.scores import ValidationScores
 from fairseq_plugins.training.step_settings import StepSettings
 from fairseq_plugins.training.utilization import Utilization
@@ -57,6 +58,8 @@ class Trainer(StockTrainer):
         self._packer = batches.Packer.for_run(
             getattr(model, "unwrapped_module", model), criterion, self.device, self._step.rows
         )
+        if fsdp_options(cfg).compile_layers:
+            compile_model(model, criterion, self._step.rows)
         self._logs_numbers = takes_numbers(task, criterion)
         self._utilization = Utilization()
         self._iterators: dict[str, Any] = {}
@@ -82,7 +85,9 @@ class Trainer(StockTrainer):
         self.zero_grad()
         metrics.log_start_time("train_wall", priority=800, round=0)
         try:
-            log = self._update(*self._accumulate(samples))
+            with self._update_context():
+                sums = self._accumulate(samples)
+            log = self._update(*sums)
         except OverflowError as error:
             logger.info("Gradients overflowed in fp16, so the update is dropped; %s", error)
             log = None
@@ -212,6 +217,10 @@ class Trainer(StockTrainer):
     @property
     def _task_uses_ema(self) -> bool:
         return getattr(self.task, "uses_ema", False) and self.cfg.ema.store_ema
+
+    def _update_context(self) -> AbstractContextManager[Any]:
+        """Surrounds an update's micro-batches."""
+        return contextlib.nullcontext()
 
     def _backward_context(self, is_last: bool) -> AbstractContextManager[Any]:
         if is_last or not hasattr(self.model, "no_sync"):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.compiler import is_compiling
 
 from fsdp_mt.devices import multiplies_natively
 
@@ -23,14 +24,19 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, through fp32 kernels where those are the faster ones."""
-    if not x.is_cpu or multiplies_natively("cpu", x.dtype):
+    if not x.is_cpu or is_compiling() or multiplies_natively("cpu", x.dtype):
         return F.linear(x, weight, bias)
     return _JointLinear.apply(x, weight, bias)
 
 
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not input.is_cpu or input.itemsize > 2 or torch.is_autocast_enabled("cpu"):
+        if (
+            not input.is_cpu
+            or input.itemsize > 2
+            or is_compiling()
+            or torch.is_autocast_enabled("cpu")
+        ):
             return F.linear(input, self.weight, self.bias)
         return _JointLinear.apply(input, self.weight, self.bias)
 
@@ -48,6 +54,9 @@ def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
         return layers[0](x)
     if any(map(_is_customised, layers)) or torch.is_autocast_enabled(x.device.type):
         return torch.cat([layer(x) for layer in layers], dim=-1)
+    if is_compiling():
+        weights, biases = zip(*[(layer.weight, layer.bias) for layer in layers], strict=True)
+        return F.linear(x, torch.cat(weights), torch.cat(biases))
     return _JointLinear.apply(x, *[p for layer in layers for p in (layer.weight, layer.bias)])
 
 

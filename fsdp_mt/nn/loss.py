@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 from fsdp_mt.nn.chunks import loss_chunk_tokens
+from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.linear import widen
 
 # Elements that go through several operations together: on a CPU, while they are in its cache.
@@ -33,6 +34,7 @@ def projected_cross_entropy(
     smoothing: float,
     ignored: int = -1,
     count_correct: bool = False,
+    compiles: bool = False,
 ) -> Loss:
     """The loss of the logits `features @ weight.T`, which never exist whole.
 
@@ -43,14 +45,15 @@ def projected_cross_entropy(
         weight: (vocabulary, embed_dim).
         target: (tokens).
         ignored: a word that gives its tokens a weight of 0. Leaving them out would need a wait.
+        compiles: whether the softmax and its gradient are one compiled kernel.
     """
     if not torch.is_grad_enabled():
         features, weight = features.detach(), weight.detach()
-    options = smoothing, ignored, count_correct
+    options = smoothing, ignored, count_correct, compiled(_score_fused) if compiles else _score
     return Loss(*_ProjectedCrossEntropy.apply(features, weight, target, *options))
 
 
-def score_block(
+def _score(
     logits: torch.Tensor, words: torch.Tensor, shares: tuple[float, float], scale: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's negative log-probability of its word, and the sum of those of all words.
@@ -75,6 +78,20 @@ def score_block(
     return nll, all_words
 
 
+def _score_fused(
+    logits: torch.Tensor, words: torch.Tensor, shares: tuple[float, float], scale: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`_score` for the compiler, which then needs no fp32 copy of the logits."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    is_word = torch.arange(logits.size(1), device=logits.device) == words
+    log_sum = wide.logsumexp(dim=1)
+    nll = log_sum - wide.where(is_word, 0).sum(dim=1)
+    all_words = log_sum * logits.size(1) - wide.sum(dim=1)
+    if scale is not None:
+        logits.copy_(((wide - log_sum[:, None]).exp() - shares[0] - shares[1] * is_word) * scale)
+    return nll, all_words
+
+
 class _ProjectedCrossEntropy(torch.autograd.Function):
     """Takes the gradients while it has each chunk's logits, so that none is computed twice."""
 
@@ -87,6 +104,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         smoothing: float,
         ignored: int,
         count_correct: bool,
+        score: Any,
     ) -> tuple[torch.Tensor, ...]:
         for_features, for_weight = ctx.needs_input_grad[:2]
         ctx.dtypes = features.dtype, weight.dtype
@@ -109,7 +127,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             for block, words in _blocks(logits[:, :vocabulary], target[rows, None]):
                 if count_correct:
                     likeliest.append(block.argmax(dim=1))
-                scores.append(score_block(block, words, shares, scale))
+                scores.append(score(block, words, shares, scale))
             if features_grad is not None:
                 torch.mul(_product(logits, weight), counted[rows, None], out=features_grad[rows])
             if weight_grad is not None and logits.dtype == exact:
@@ -137,7 +155,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             None if grad is None else _scaled(grad, loss_grad / ctx.scale, dtype)
             for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         )
-        return *grads, None, None, None, None
+        return *grads, *[None] * 5
 
 
 def _aligned(weight: torch.Tensor) -> torch.Tensor:

@@ -23,12 +23,14 @@ class SingleProcess:
         return 1
 
 
-def all_gather(full: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
-    """Fill `full`, (ranks * n), with every rank's `shard`, (n), which may have another dtype."""
-    ranks = group.size()
-    own = full if ranks == 1 else full.view(ranks, -1)[group.rank()]
-    own.copy_(shard, non_blocking=full.is_cuda)
-    if ranks > 1:
+def own_part(full: torch.Tensor, group: Any) -> torch.Tensor:
+    """This rank's part, (n), of `full`, (ranks * n)."""
+    return full if group.size() == 1 else full.view(group.size(), -1)[group.rank()]
+
+
+def all_gather(full: torch.Tensor, own: torch.Tensor, group: Any) -> None:
+    """Fill the rest of `full` with the other ranks' `own_part` of it."""
+    if group.size() > 1:
         _all_gather(full, own, group=group)
 
 

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_mt.sharding import collectives
-from fsdp_mt.sharding.runtime import Tree, Unit
+from fsdp_mt.sharding.runtime import Unit
+from fsdp_mt.sharding.tree import Tree
 from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
 
 # How much stays gathered beside the root: less than a training step's activations tend to take.
@@ -32,9 +33,7 @@ def lockstep(model: nn.Module) -> Iterator[None]:
         return
     model._lazy_init()
     tree = model._unit.tree
-    tree.settle()
-    tree.gather_stream.wait_for_compute()  # for the optimizer's step
-    with torch.no_grad(), contextlib.ExitStack() as stack:
+    with torch.no_grad(), tree.steady(), contextlib.ExitStack() as stack:
         for unit in _worth_holding(tree):
             stack.enter_context(unit.held())
         tree.await_turn = functools.partial(_serve_until, tree)
@@ -54,7 +53,7 @@ def _worth_holding(tree: Tree) -> Iterator[Unit]:
         wrapper = unit.wrapper
         elements = sum(param.numel() for param in wrapper.params) * wrapper.world_size
         size = elements * wrapper.compute_dtype.itemsize
-        if not wrapper.reshard_after_forward:  # training holds it too
+        if tree.keeps == "whole" or not wrapper.reshard_after_forward:  # training holds it too
             yield unit
         elif size <= room:
             room -= size

@@ -12,6 +12,7 @@ from torch import nn
 from fsdp_mt import devices
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import collectives
+from fsdp_mt.sharding.gradient import ShardedGradient
 from fsdp_mt.sharding.groups import Groups
 
 
@@ -54,6 +55,7 @@ class ShardedParameter:
         groups: Groups,
         device: torch.device,
         dtype: torch.dtype,
+        offload: bool,
     ) -> None:
         self.master = master
         self.pieces = pieces
@@ -61,10 +63,16 @@ class ShardedParameter:
         self.device = device
         self._sizes = [piece.shape.numel() for piece in pieces]
         self._padding = master.numel() * self.group.size() - sum(self._sizes)
-        self._host_grad: torch.Tensor | None = None
-        # Which pieces have had a gradient on this rank since `master.grad` was last cleared.
-        self.used = [False] * len(pieces)
-        self.awaits_average = False  # whether the replicas' `master.grad` may differ
+        self.is_offloaded = offload
+        self.gradient = ShardedGradient(master, len(pieces), self.replicas, device, offload)
+
+        # Copies of an offloaded master in the compute type, and the version that they are of.
+        self._narrow: torch.Tensor | None = None
+        if offload and dtype != master.dtype:
+            like = torch.empty(master.numel(), dtype=dtype, device="meta")
+            self._narrow = devices.host_buffer(like, device)
+        self._on_device: torch.Tensor | None = None
+        self._copied: tuple[int, int] | None = None
 
         # For each piece, the range of its elements that this rank holds. It may be empty.
         start = self.group.rank() * master.numel()
@@ -106,15 +114,44 @@ class ShardedParameter:
     def gather_copy(self, shard: torch.Tensor) -> torch.Tensor:
         """Gather a tensor that is sharded like the master into new memory, with its padding."""
         full = torch.empty_like(self._full, dtype=shard.dtype)
-        collectives.all_gather(full, shard.detach().view(-1), self.group)
+        own = devices.upload_into(collectives.own_part(full, self.group), shard.detach().view(-1))
+        collectives.all_gather(full, own, self.group)
         return full
 
-    def gather(self) -> None:
-        """Fill the compute copy. It keeps its storage object, which autograd may have saved."""
+    def gather(self, version: int, keeps_shard: bool) -> None:
+        """Fill the compute copy. It keeps its storage object, which autograd may have saved.
+
+        Args:
+            version: while it stays the same, the copies that earlier gathers have made can serve.
+            keeps_shard: whether one of an offloaded master is left on the device.
+        """
         storage = self._full.untyped_storage()
         if storage.nbytes() == 0:
             storage.resize_(self._full.nbytes)
-        collectives.all_gather(self._full, self.master.detach().view(-1), self.group)
+        own = collectives.own_part(self._full, self.group)
+        if not self.is_offloaded:
+            own.copy_(self.master.detach().view(-1))
+        elif self._on_device is not None and self.is_up_to_date(version):
+            own.copy_(self._on_device)
+        else:
+            devices.upload_into(own, self._narrow_master(version))
+            self._on_device = own.clone() if keeps_shard else None
+        self._copied = version, self.master._version
+        collectives.all_gather(self._full, own, self.group)
+
+    def is_up_to_date(self, version: int) -> bool:
+        return self._copied == (version, self.master._version)
+
+    def forget_copies(self) -> None:
+        """For a change that neither kind of version shows."""
+        self._copied = None
+
+    def _narrow_master(self, version: int) -> torch.Tensor:
+        """The offloaded master in the compute type. An upload that also casts would send fp32."""
+        master = self.master.detach().view(-1)
+        if self._narrow is None:
+            return master
+        return self._narrow if self.is_up_to_date(version) else self._narrow.copy_(master)
 
     def free(self) -> None:
         """Give the compute copy's memory back to the stream that gathers."""
@@ -139,9 +176,6 @@ class ShardedParameter:
 
     def join(self, grads: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """The pieces' gradients end to end, padded for the reduce-scatter."""
-        if self.master.grad is None:
-            self.used = [False] * len(self.pieces)
-        self.used = [used or grad is not None for used, grad in zip(self.used, grads, strict=True)]
         parts = [
             self._full.new_zeros(size)
             if grad is None
@@ -152,24 +186,6 @@ class ShardedParameter:
             parts.append(self._full.new_zeros(self._padding))
         return torch.cat(parts)
 
-    def accumulate(self, grad: torch.Tensor, offload: bool, average: bool) -> None:
-        """Add a reduced gradient shard, which is on the compute device, to `master.grad`.
-
-        Args:
-            average: whether to average the sum over the replicas. That leaves alone what they
-                have averaged before, so it can wait for the last of many backward passes.
-        """
-        grad = grad.view_as(self.master)
-        if (so_far := self.master.grad) is not None:
-            # Adding on the device keeps all of this in stream order, so the host never waits.
-            grad = grad.add_(devices.upload(so_far, self.device)) if offload else so_far.add_(grad)
-        if average:
-            collectives.all_reduce(grad, self.replicas).div_(self.replicas.size())
-        self.awaits_average = self.replicas.size() > 1 and not average
-        self.master.grad = devices.download(grad, self.host_grad()) if offload else grad
-
-    def host_grad(self) -> torch.Tensor:
-        """The lasting buffer for an offloaded gradient."""
-        if self._host_grad is None:
-            self._host_grad = devices.host_buffer(self.master, self.device)
-        return self._host_grad
+    def new_whole(self) -> torch.Tensor:
+        """Room for a sum of what `join` makes, in the master's precision."""
+        return torch.empty_like(self._full, dtype=self.master.dtype)

@@ -4,17 +4,16 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import Variable
 from torch.autograd.function import once_differentiable
 
-from fsdp_mt import devices
 from fsdp_mt.sharding import collectives
 from fsdp_mt.sharding.parameter import ShardedParameter
 from fsdp_mt.sharding.states import Event, transition
+from fsdp_mt.sharding.tree import Tree, backward_pass, in_backward
 from fsdp_mt.snapshot import tensors_in
 
 if TYPE_CHECKING:
@@ -23,79 +22,6 @@ if TYPE_CHECKING:
 trace = logging.getLogger("fsdp_mt.trace")
 
 _Views = list[Sequence[torch.Tensor]]  # for each sharded parameter, its pieces
-
-
-_backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside of one
-
-
-def _in_backward() -> bool:
-    return _backward_pass() != -1
-
-
-class Tree:
-    """What the units under one root share: two streams, and the end of the backward pass."""
-
-    def __init__(self, device: torch.device, has_transfers: bool) -> None:
-        self.device = device
-        self.units: list[Unit] = []
-        self.gather_stream = devices.SideStream(device, has_transfers)
-        self.reduce_stream = devices.SideStream(device, has_transfers)
-        self._retired: tuple[Unit, torch.cuda.Event | None] | None = None
-        self.depth = 0  # forward passes in progress
-        self.last_called: Unit | None = None  # of those that backward will come to
-        self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
-        self.defers_average = False  # over the replicas; set in `no_sync`
-        self._backward_is_open = False
-
-    def retire(self, unit: "Unit") -> None:
-        """Free a unit's gathered copy, in the order of the streams, so that the host needn't wait.
-
-        A gather that reuses the memory must wait for the unit's computation. So with prefetching,
-        the copy stays until the next unit has been gathered beside that computation.
-        """
-        self.free_retired()
-        self._retired = unit, self.gather_stream.mark_compute()
-        if not (unit.wrapper.prefetch and self.depth):
-            self.free_retired()
-
-    def free_retired(self, only: "Unit | None" = None) -> None:
-        if self._retired is not None and only in (None, self._retired[0]):
-            (unit, computed), self._retired = self._retired, None
-            self.gather_stream.wait_for_compute(computed)
-            for shard in unit.wrapper._shards:
-                shard.free()
-
-    def reserve_gradients(self) -> None:
-        """If backward made the host's buffers, they would pin the holes that it leaves."""
-        for unit in self.units:
-            for shard in unit.wrapper._shards if unit.wrapper.move_grads_to_cpu else ():
-                if shard.master.requires_grad:
-                    shard.host_grad()
-
-    def open_backward(self) -> None:
-        """Have `finish_backward` run when autograd is done. Any unit may be the first to ask."""
-        if not self._backward_is_open:
-            self._backward_is_open = True
-            Variable._execution_engine.queue_callback(self.finish_backward)
-
-    def finish_backward(self) -> None:
-        """Afterwards the gradients are ready for the optimizer, unless `defers_average`."""
-        for unit in () if self.defers_average else self.units:
-            unit.average_leftovers()
-        self._close_backward()
-
-    def settle(self) -> None:
-        """Clean up after a backward pass that raised, since autograd then drops its callbacks."""
-        if self._backward_is_open and not _in_backward():
-            self._close_backward()
-
-    def _close_backward(self) -> None:
-        self._backward_is_open = False
-        for unit in self.units:
-            unit.end_backward()
-        self.reduce_stream.give_back()
-        if any(unit.wrapper.move_grads_to_cpu for unit in self.units):
-            devices.synchronize(self.device)
 
 
 class Unit:
@@ -108,7 +34,7 @@ class Unit:
         self._module = wrapper.module.module
         self._rank = wrapper._all_ranks.rank()
         self._is_gathered = False
-        self._arrival: torch.cuda.Event | None = None  # of the last gather
+        self._arrival: torch.cuda.Event | None = None  # of a gather that nothing has waited for
         self._is_bound = False
         self._is_held = False
         self._calls_in_backward: dict[object, int] = {}  # each with the pass that has entered it
@@ -126,12 +52,12 @@ class Unit:
         self._trace(note)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _in_backward():
+        if in_backward():
             # A checkpoint outside the wrapper is recomputing. Backward will need the parameters
             # next, so they stay gathered.
             self.move(Event.REPLAY)
             self.tree.open_backward()
-            self._gather(anew=False)
+            self.gather(anew=False)
             return self._call(args, kwargs)
 
         if self._is_held:
@@ -142,13 +68,13 @@ class Unit:
         self.tree.settle()
         self.move(Event.START_FORWARD)
         if self.tree.depth == 0:
-            self.tree.gather_stream.wait_for_compute()  # for the optimizer's step
+            self.tree.expect_changes()
             self.tree.last_called = None
             if torch.is_grad_enabled():
                 self.tree.reserve_gradients()
         self.tree.depth += 1
         try:
-            self._gather()  # always, as nothing tells whether the masters have changed
+            self.gather()
             return self._call(args, kwargs)
         finally:
             self.tree.depth -= 1
@@ -198,8 +124,8 @@ class Unit:
             return
         self.move(Event.START_BACKWARD)
         self.tree.open_backward()
-        self._calls_in_backward[call] = _backward_pass()
-        self._gather(anew=False)
+        self._calls_in_backward[call] = backward_pass()
+        self.gather(anew=False)
         self._bind(views)  # for a checkpoint inside the wrapper
         # Or else its gather would queue behind this unit's reduce-scatter, which waits for compute.
         if upcoming and upcoming.wrapper.prefetch and not upcoming._is_gathered:
@@ -212,38 +138,51 @@ class Unit:
         self.move(Event.REDUCE)
         self.tree.open_backward()
         self._end_call(call)
-        wrapper = self.wrapper
         for shard, pieces in zip(shards, _by_shard(grads, shards), strict=True):
-            full = shard.join(pieces)
-            self._trace("reduce-scatter of %d elements", full.numel())
-            with self.tree.reduce_stream.borrowing(full):
-                if wrapper.fp32_reduce_scatter:
-                    full = full.float()
-                divisor = wrapper.gradient_postdivide_factor
-                if full.dtype == torch.float16:  # whose sum could overflow
-                    full.div_(wrapper.gradient_predivide_factor)
-                else:
-                    divisor *= wrapper.gradient_predivide_factor
-                group = wrapper.process_group_reduce_scatter
-                grad = collectives.reduce_scatter(full, group, shard.master.dtype)
-                self._accumulate(shard, grad if divisor == 1 else grad.div_(divisor))
+            gradient, full = shard.gradient, shard.join(pieces)
+            gradient.note_use(pieces)
+            if self.tree.keeps == "whole" and self.tree.is_accumulating:
+                gradient.keep_whole(full)
+            elif gradient.whole_sum is None:
+                self._reduce_scatter(shard, full)
+            else:
+                self._reduce_scatter(shard, gradient.take_whole().add_(full))
 
-    def average_leftovers(self) -> None:
-        """Average over the replicas the gradients that only passes under `no_sync` have reached."""
+    def finish_gradients(self) -> None:
+        """Do what is left for the gradients that the last backward pass has not reached."""
         for shard in self.wrapper._shards:
-            if shard.awaits_average and shard.master.grad is not None:
-                nothing = torch.zeros_like(shard.master, device=shard.device)
-                with self.tree.reduce_stream.borrowing(nothing):
-                    self._accumulate(shard, nothing)
+            if shard.gradient.whole_sum is not None:
+                self._reduce_scatter(shard, shard.gradient.take_whole())
+            elif shard.gradient.is_unfinished:
+                with self.tree.reduce_stream.borrowing(None):
+                    self._accumulate(shard, None)
 
-    def _accumulate(self, shard: ShardedParameter, grad: torch.Tensor) -> None:
-        average = shard.replicas.size() > 1 and not self.tree.defers_average
+    def _reduce_scatter(self, shard: ShardedParameter, full: torch.Tensor) -> None:
+        wrapper = self.wrapper
+        self._trace("reduce-scatter of %d elements", full.numel())
+        with self.tree.reduce_stream.borrowing(full):
+            if wrapper.fp32_reduce_scatter:
+                full = full.float()
+            divisor = wrapper.gradient_postdivide_factor
+            if full.dtype == torch.float16:  # whose sum could overflow
+                full.div_(wrapper.gradient_predivide_factor)
+            else:
+                divisor *= wrapper.gradient_predivide_factor
+            group = wrapper.process_group_reduce_scatter
+            grad = collectives.reduce_scatter(full, group, shard.master.dtype)
+            self._accumulate(shard, grad if divisor == 1 else grad.div_(divisor))
+
+    def _accumulate(self, shard: ShardedParameter, grad: torch.Tensor | None) -> None:
+        tree = self.tree
+        average = shard.replicas.size() > 1 and not tree.is_accumulating
         if average:
-            self._trace("all-reduce of %d elements", grad.numel())
-        shard.accumulate(grad, self.wrapper.move_grads_to_cpu, average)
+            self._trace("all-reduce of %d elements", shard.master.numel())
+        stays = tree.is_accumulating and tree.keeps != "none"
+        if addition := shard.gradient.add_shard(grad, average, stays):
+            tree.add_on_arrival(addition)
 
     def _end_call(self, call: object) -> None:
-        if self._calls_in_backward.get(call, _backward_pass()) != _backward_pass():
+        if self._calls_in_backward.get(call, backward_pass()) != backward_pass():
             return  # the inner pass of a reentrant checkpoint, after which the call goes on
         self._calls_in_backward.pop(call, None)
         if not self._calls_in_backward and not self._stays_gathered:
@@ -255,18 +194,18 @@ class Unit:
         self.release()
 
     def release(self) -> None:
-        """Take the gathered parameters from the modules, and free all but the root's."""
+        """Take the gathered parameters from the modules, and free those that aren't kept."""
         self._is_bound = False
         for shard in self.wrapper._shards:
             shard.unbind()
-        if self._is_gathered and not self._stays_gathered:
+        if self._is_gathered and not self._stays_gathered and self.tree.keeps != "whole":
             self._is_gathered = False
             self.tree.retire(self)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Leave the parameters with the modules, for passes without gradients."""
-        self._gather()
+        self.gather()
         self._bind([shard.views() for shard in self.wrapper._shards])
         self._is_held = True
         try:
@@ -278,22 +217,33 @@ class Unit:
     def gather_for_others(self) -> None:
         """Take part in a gather that only other ranks need."""
         is_in_use = self._is_gathered
-        self._gather()
+        self.gather()
         if not is_in_use:
             self.release()
 
-    def _gather(self, anew: bool = True) -> None:
+    def gather(self, anew: bool = True) -> None:
+        """Let the computation that follows use the gathered copy.
+
+        Args:
+            anew: gather even if there is a copy, unless it is kept and known to be up to date.
+        """
+        shards, version = self.wrapper._shards, self.tree.version
+        if anew and self.tree.keeps == "whole":
+            anew = not all(shard.is_up_to_date(version) for shard in shards)
         if anew or not self._is_gathered:
             self._start_gather()
-        self.tree.gather_stream.hold_compute(self._arrival)
+        if self._arrival is not None:
+            self.tree.gather_stream.hold_compute(self._arrival)
+            self._arrival = None
 
     def _start_gather(self) -> None:
-        self.tree.free_retired(only=self)
-        with self.tree.gather_stream.active():
+        tree = self.tree
+        tree.free_retired(only=self)
+        with tree.gather_stream.active():
             for shard in self.wrapper._shards:
                 self._trace("all-gather of %d elements a rank", shard.master.numel())
-                shard.gather()
-        self._arrival = self.tree.gather_stream.mark()
+                shard.gather(tree.version, keeps_shard=tree.keeps == "shards")
+        self._arrival = tree.gather_stream.mark()
         self._is_gathered = True
 
     def _bind(self, views: _Views) -> None:

@@ -22,8 +22,9 @@ from fsdp_mt.sharding.groups import split_group
 from fsdp_mt.sharding.layout import Layout, clean_name
 from fsdp_mt.sharding.optimizer_state import name_state, shard_state
 from fsdp_mt.sharding.parameter import ShardedParameter
-from fsdp_mt.sharding.runtime import Tree, Unit
+from fsdp_mt.sharding.runtime import Unit
 from fsdp_mt.sharding.states import Event
+from fsdp_mt.sharding.tree import Tree
 
 
 class FullyShardedDataParallel(FairscaleFsdp):
@@ -96,10 +97,8 @@ class FullyShardedDataParallel(FairscaleFsdp):
                 master.data = master.data.to(self.compute_device)
             master.data = master.data.contiguous()
             pieces = ownership.pieces_of(master, places)
-            shard = ShardedParameter(
-                master, pieces, self._groups, self.compute_device, self.compute_dtype
-            )
-            self._shards.append(shard)
+            placement = self.compute_device, self.compute_dtype, self.move_params_to_cpu
+            self._shards.append(ShardedParameter(master, pieces, self._groups, *placement))
         self._unbind()
 
     def _unbind(self) -> None:
@@ -147,11 +146,11 @@ class FullyShardedDataParallel(FairscaleFsdp):
         """Leave the replicas' gradients apart until a backward pass outside this context."""
         self._lazy_init()
         tree = self._unit.tree
-        before, tree.defers_average = tree.defers_average, True
+        before, tree.is_accumulating = tree.is_accumulating, True
         try:
             yield
         finally:
-            tree.defers_average = before
+            tree.is_accumulating = before
 
     @contextlib.contextmanager
     def summon_full_params(self, recurse: bool = True, volatile: bool = False) -> Iterator[None]:
@@ -181,6 +180,8 @@ class FullyShardedDataParallel(FairscaleFsdp):
                 if not volatile:
                     master.copy_(self._get_shard(param.data)[0].view_as(master))
                 param.data = master
+            for shard in self._shards:
+                shard.forget_copies()
             self._unbind()
             self._unit.move(Event.RELEASE)
 

@@ -1,0 +1,237 @@
+"""`--cuda-graph`. On a CPU, an eager call takes the place of the replay."""
+
+import contextlib
+import itertools
+import logging
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests import mixes
+from tests.captures import traced_replays
+from tests.compare import assert_same_updates, relative_error
+from tests.logs import logged
+from tests.mixes import GRAPHED, Mix
+from tests.runs import OURS, PLUGIN, SAVERS, STOCK, flags, refusal, train, train_and_listen
+from tests.test_equivalence import check
+
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.essential])]
+GRAPH = Mix(**GRAPHED, ranks=1, row_width=16, accumulation=3, our_adam=False)
+
+
+def pool(ranks, mix):
+    return ranks(mix.ranks, "nccl" if mix.device == "cuda" else "gloo")
+
+
+def train_under_trace(mix, trap=None):
+    """Other batches, loss scales and dummies. Returns the traces' lengths and the logged losses."""
+    trainer = mixes.build_trainer(mix, "--fp16-scale-window 1 --report-accuracy")
+    scales, losses = set(), []
+    with traced_replays() as traces, contextlib.ExitStack() as stack:
+        for update in range(4):
+            if trap and update == 1:
+                stack.enter_context(TRAPS[trap][0](trainer))
+            scales.add(trainer.optimizer.scaler.loss_scale)
+            samples = [mixes.batch(update), mixes.batch(9 + update), {}]
+            losses.append(trainer.train_step(samples)["loss"])
+    assert len(scales) > 1
+    return list(map(len, traces)), losses
+
+
+TRACED = replace(GRAPH, precision="fp16", dropout=0.3)
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"policy": None, "tied": False, "freeze": "fc1"}, {"offload_weights": True}]
+)
+def test_every_replay_makes_the_same_kernels_and_reads_nothing(more, ranks):
+    lengths, _ = ranks(1).run(train_under_trace, replace(TRACED, **more))[0]
+    assert len(lengths) == 1 + 3 * 3
+    assert lengths[0] > 200
+
+
+def before_the_decoder(action):
+    """A trap in the model's forward pass."""
+
+    def plant(trainer):
+        def hook(module, args):
+            return (action(args[0], trainer),)
+
+        return trainer.model.decoder.layer_norm.register_forward_pre_hook(hook)
+
+    return plant
+
+
+def python_weight(trainer):
+    """The loss scale, and a dummy batch's 0, as Python's numbers."""
+    graphed, run = trainer._graphed, trainer._graphed.run
+    loss_of, weights = graphed._loss_of, []
+
+    def scaled(*args):
+        loss, *rest = loss_of(*args)
+        return loss * weights[-1], *rest
+
+    def noting(batch, labels, weight):
+        weights.append(weight)
+        return run(batch, labels, 1.0)
+
+    return mock.patch.multiple(graphed, run=noting, _loss_of=scaled)
+
+
+def sums_that_start_as_none(trainer):
+    graphed, begin = trainer._graphed, trainer._graphed.begin_update
+
+    def without_lasting_sums():
+        begin()
+        for gradient in graphed._gradients:
+            gradient.drop_sums()
+
+    return mock.patch.object(graphed, "begin_update", without_lasting_sums)
+
+
+def new_sinusoids(x, trainer):
+    positions = trainer.model.decoder.embed_positions
+    positions.weights = torch.cat([positions.weights, positions.weights[:1]])
+    return x
+
+
+@contextlib.contextmanager
+def layer_drop(trainer):
+    from fairseq_plugins.models.layer_drop import KeyedLayerDrop
+
+    layers = trainer.model.encoder.layers
+    layers.__class__, layers.p = KeyedLayerDrop, 0.5
+    trainer._layer_drops.append(layers)
+    yield
+
+
+@contextlib.contextmanager
+def hosts_masks(trainer):
+    trainer.model.decoder.dropout_module.by_torch = False
+    with mock.patch("fsdp_mt.nn.dropout._NUMPY_PAYS_FROM", 0):
+        yield
+
+
+REPEATS, READS = "a graph would repeat", "a graph can't read"
+TRAPS = {
+    "a new generator": (
+        before_the_decoder(lambda x, _: x * torch.rand((), generator=torch.Generator())),
+        "only from the default generator",
+    ),
+    "item": (before_the_decoder(lambda x, _: x + 0 * x.isnan().sum().item()), READS),
+    "unique": (before_the_decoder(lambda x, _: x + 0 * x[0].detach().unique()[0]), READS),
+    "nonzero": (before_the_decoder(lambda x, _: x + 0 * x.nonzero()[0, 0]), READS),
+    "masks from the host": (hosts_masks, "a graph would freeze"),
+    "the loss's weight in Python": (python_weight, REPEATS),
+    "gradients that start as None": (sums_that_start_as_none, REPEATS),
+    "a table that grows": (before_the_decoder(new_sinusoids), REPEATS),
+    "LayerDrop": (layer_drop, REPEATS),
+}
+
+
+def failure_of(trap):
+    with pytest.raises(AssertionError) as failure:
+        train_under_trace(TRACED, trap)
+    return str(failure.value)
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_the_trace_catches_a_planted_trap(trap, ranks):
+    assert TRAPS[trap][1] in ranks(1).run(failure_of, trap)[0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"precision": "bf16", "offload_weights": True, "our_adam": True},
+        {"ranks": 2, "missing_batches": 1, "freeze": r"layers\.1\.fc1|\.bias"},
+        {"longest": 20, "seed": 1, "policy": "selective"},
+    ],
+)
+def test_graphs_give_the_references_gradients(more, device, ranks, stock):
+    seen = check(replace(GRAPH, device=device, **more), ranks, stock)
+    assert seen["graph checks"] == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_with_dropout_a_graph_is_right_with_and_without_recomputation(device, ranks):
+    mix = replace(GRAPH, device=device, dropout=0.3)
+    replayed, _, seen = pool(ranks, mix).run(mixes.sharded, mix)[0]
+    kept, _, _ = pool(ranks, mix).run(mixes.sharded, replace(mix, policy=None))[0]
+    assert seen["graph checks"] == 1
+    assert max(map(relative_error, replayed, kept)) < 1e-5
+
+
+def gradients_with_a_wrong_graph(mix):
+    """The graph has a factor that Python had only while it was captured."""
+    from fsdp_mt.graphs.graph import Graph
+
+    trainer, factor = mixes.build_trainer(mix), [1.0]
+    trainer.model.decoder.layer_norm.register_forward_hook(lambda _, __, x: x * factor[0])
+
+    def stale_capture(graph, *args, capture=Graph.__init__):
+        calls = itertools.count()
+
+        def work():
+            factor[0] = 2.0 if next(calls) else 1.0
+            results = args[0]()
+            factor[0] = 1.0
+            return results
+
+        capture(graph, work, *args[1:])
+
+    gradients, logger = mixes.gradients_at_each_step(trainer), logging.getLogger("fsdp_mt")
+    with (
+        mock.patch.object(Graph, "__init__", stale_capture),
+        mock.patch.object(logger.getChild("graphs.micro_batch"), "error") as error,
+    ):
+        for update in range(mixes.UPDATES):
+            trainer.train_step(mixes.local_batches(mix, update))
+    return gradients, [call.args[0] for call in error.call_args_list]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_wrong_graph_is_reported_and_never_used(device, ranks, stock):
+    mix = replace(GRAPH, device=device)
+    actual, (message,) = pool(ranks, mix).run(gradients_with_a_wrong_graph, mix)[0]
+    assert message.startswith("THE CUDA GRAPH IS WRONG")
+    assert max(map(relative_error, actual, stock(mixes.reference, mix)[0])) < 1e-5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_log_has_each_replays_own_values_and_the_eager_share(device, data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--update-freq 3 --no-save")
+    expected = ranks(1).run(logged, f"{command} --max-update 4")[0]
+    command = command if device == "cpu" else command.replace(" --cpu ", " ", 1)
+    actual = ranks(1).run(logged, f"{command} --max-update 4 --cuda-graph")[0]
+    assert_same_updates(actual["updates"], expected["updates"])
+    for key in ("loss_en-de", "loss_en-fr"):
+        assert actual["train"][0][key] == pytest.approx(expected["train"][0][key], abs=1.1e-3)
+    assert actual["train"][0]["eager"] == 1 / 4, "the check comes at the start of an update"
+    assert ("mfu" in actual["train"][0]) == (device == "cuda")
+
+
+def test_without_cuda_the_flag_says_what_it_does(data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--cuda-graph --max-update 1 --no-save")
+    assert (
+        "an eager call in the place of each replay" in ranks(1).run(train_and_listen, command)[0][1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (f"{OURS}", "--cuda-graph works on FSDP's units"),
+        (f"{STOCK} {SAVERS}", "--cuda-graph needs layers that keep a row's sentences apart"),
+        (f"{OURS} {SAVERS} --decoder-layerdrop 0.1", "can't have --decoder-layerdrop"),
+        (f"{OURS} {SAVERS} --offload-activations", "can't capture --offload-activations"),
+        (f"{OURS} {SAVERS} --keep-on-device shards", "needs --keep-on-device whole"),
+        (f"{OURS} {SAVERS} --criterion label_smoothed_cross_entropy", "Use --criterion fused_"),
+    ],
+)
+def test_what_cannot_be_captured_is_refused(options, message, data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, options, "--cuda-graph")
+    assert message in ranks(1).run(refusal, train, command)[0]
