@@ -148,7 +148,7 @@ def test_the_trace_catches_a_planted_trap(trap, ranks):
     [
         {"precision": "bf16", "offload_weights": True, "our_adam": True},
         {"ranks": 2, "missing_batches": 1, "freeze": r"layers\.1\.fc1|\.bias"},
-        {"longest": 20, "seed": 1, "policy": "selective"},
+        {"longest": 16, "seed": 1, "policy": "selective"},
     ],
 )
 def test_graphs_give_the_references_gradients(more, device, ranks, stock):

@@ -147,7 +147,7 @@ def step_after_a_failed_second_batch(mix):
 
 # fp16 overflows at first, and an epoch of 11 batches ends in dummies.
 EVENTFUL = (
-    "--update-freq 2 --max-tokens 256 --sampling-method concat --store-ema --fp16 "
+    "--update-freq 2 --max-tokens 230 --sampling-method concat --store-ema --fp16 "
     "--fp16-init-scale 4096 --clip-norm 0.5"
 )
 

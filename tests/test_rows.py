@@ -88,7 +88,7 @@ def test_a_pipeline_takes_rows(stock):
 
 @pytest.mark.parametrize(
     "options",
-    ["--report-accuracy --ignore-prefix-size 1", "--left-pad-target True --num-workers 1"],
+    ["--report-accuracy --ignore-prefix-size 1", "--left-pad-target True"],
 )
 def test_a_run_in_rows_logs_what_a_padded_one_does_and_its_fill(options, data, ranks, tmp_path):
     command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--no-save --max-update 3", options)

@@ -11,7 +11,7 @@ from tests.runs import OURS, PLUGIN, SAVERS, STOCK, flags, train
 
 # 11 batches an epoch, so its third update has only 3 of 4. GELU has no kink to fall across.
 RUN = (
-    "--dropout 0.3 --attention-dropout 0.1 --activation-fn gelu --max-tokens 256 "
+    "--dropout 0.3 --attention-dropout 0.1 --activation-fn gelu --max-tokens 230 "
     "--sampling-method concat --disable-validation --max-update 5"
 )
 

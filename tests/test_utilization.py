@@ -20,8 +20,10 @@ def logged_and_counted_flops(mix):
     with mock.patch.object(utilization, "matmul_rate", return_value=0.5):
         trainer._utilization.measure(trainer.get_model(), trainer.layout, None, None, count=2)
     sample = mixes.collate([[5] * 6] * 3, [[7] * 3] * 3)  # without padding
-    with metrics.aggregate() as meters, FlopCounterMode(display=False) as counter:
-        trainer.train_step([sample, sample])
+    with metrics.aggregate() as meters:
+        trainer.train_step([sample])  # which only starts the meter's clock
+        with FlopCounterMode(display=False) as counter:
+            trainer.train_step([sample, sample])
     counts, aten = counter.get_flop_counts()["Global"], torch.ops.aten
     return meters["mfu"].n, counts[aten.mm] + counts[aten.addmm]
 

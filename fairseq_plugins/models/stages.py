@@ -87,7 +87,7 @@ def _features(
         sides = [Side.of(grid, model.decoder.padding_idx) for grid in (source, target)]
     else:
         sides = [batch.source, batch.target]
-    grids = {}
+    grids: Tensors = {}
     for name, side in zip(_GRIDS, sides, strict=True):
         parts = (side.packing.unpack(side.tokens), side.packing.unpack(side.positions))
         grids |= dict(zip(_specs(name, *_PARTS), (*parts, side.segments), strict=True))
@@ -118,7 +118,7 @@ def _prepare_for_generation(encoder: Any, decoder: Any, home: torch.device) -> N
 
 def _run_stage(layers: list[_Layer], shares_rows: bool, tensors: Tensors) -> Tensors:
     """Each stage makes its own biases: a float tensor that travelled would be given a gradient."""
-    state = Pass(*(_side(tensors, name, shares_rows) for name in _GRIDS))
+    state = Pass(_side(tensors, "source", shares_rows), _side(tensors, "target", shares_rows))
     if "source" in tensors:
         state.encoded = state.source.packing.pack(tensors["source"])
     if "target" in tensors:

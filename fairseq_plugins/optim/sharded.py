@@ -52,7 +52,8 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
         The norm comes out of the same collective, and so out of the same wait for the device.
         """
         reduced = [shard for shard in self._shards if shard.master.grad is not None]
-        squares = squared_norm([shard.master.grad for shard in reduced])
+        flats: list[Any] = [shard.master.grad for shard in reduced]
+        squares = squared_norm(flats)
         slices = [param for shard in reduced for param in shard.slices]
         grads = [grad for shard in reduced for grad in shard.split_shard(shard.master.grad)]
         for param, grad in zip(slices, grads, strict=True):  # while the device is still at work

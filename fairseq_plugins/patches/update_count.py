@@ -7,6 +7,7 @@ from fsdp_mt.modules import modules_in
 
 def set_num_updates(root: Any, num_updates: int) -> None:
     """fairseq calls this for every batch. Its encoder's uses `apply`, in which FSDP gathers."""
+    module: Any
     for module in modules_in(root)[1:]:
         # Asking the class avoids a module's slow search, and a wrapper answering for its module.
         method = getattr(type(module), "set_num_updates", None)

@@ -6,7 +6,7 @@ import logging
 import math
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,8 +41,19 @@ logger = logging.getLogger(__name__)
 _Log = dict[str, Any]
 
 
+class _Sums(NamedTuple):
+    """What one rank's micro-batches of an update have given, besides their gradients."""
+
+    logs: list[_Log]
+    are_dummies: bool
+    sample_size: Any
+    work: np.ndarray  # see `Utilization.count`
+
+
 class Trainer(StockTrainer):
     """fairseq's trainer with a step that counts every real batch, and state keyed by name."""
+
+    _dummy_batch: Any
 
     # Each look at fairseq's config takes as long as several kernel launches.
     data_parallel_world_size = functools.cached_property(StockTrainer.data_parallel_world_size.fget)
@@ -87,7 +98,7 @@ class Trainer(StockTrainer):
         try:
             with self._update_context():
                 sums = self._accumulate(samples)
-            log = self._update(*sums)
+            log = self._update(sums)
         except OverflowError as error:
             logger.info("Gradients overflowed in fp16, so the update is dropped; %s", error)
             log = None
@@ -116,8 +127,8 @@ class Trainer(StockTrainer):
                 self._save_for_signal()
             raise signals.Stop
 
-    def _accumulate(self, samples: list[Any]) -> tuple[list[_Log], Any, np.ndarray]:
-        """Sum the gradients of the micro-batches. Returns their logs, size and `Utilization`.
+    def _accumulate(self, samples: list[Any]) -> _Sums:
+        """Sum the gradients of the micro-batches.
 
         A rank that has run out of data computes on a dummy batch, which counts for nothing.
         """
@@ -132,8 +143,8 @@ class Trainer(StockTrainer):
                 logs.append(log)
                 sample_size += size
                 work += self._utilization.count(given, batch)
-        self._dummy_log = None if logs else log
-        return logs, sample_size, work
+        # A dummy batch's log still tells which keys there are to sum.
+        return _Sums(logs or [log], not logs, sample_size, work)
 
     def _seed(self, index: int) -> None:
         """By the micro-batch's place in the update, which is the same on any number of ranks."""
@@ -174,20 +185,17 @@ class Trainer(StockTrainer):
             **extras,
         )[1:]
 
-    def _sum_over_ranks(
-        self, logs: list[_Log], sample_size: Any, work: np.ndarray
-    ) -> tuple[list[_Log], float]:
+    def _sum_over_ranks(self, own: _Sums) -> tuple[list[_Log], float]:
         """All ranks' logs and sample size. All else that they share travels with them."""
         ranks = self.data_parallel_world_size
         if self.cuda:
             self._note_gpu_memory()
         peaks = self._memory.table(self.data_parallel_rank, ranks)
-        own = [self._local_cumulative_training_time(), signals.was_signalled(), *work, *peaks.flat]
-        sums = sample_size, np.array(own)
+        state = self._local_cumulative_training_time(), signals.was_signalled()
+        logs, sums = own.logs, (own.sample_size, np.array([*state, *own.work, *peaks.flat]))
         if ranks > 1:
-            # A dummy batch's log still tells which keys there are to sum.
             logs, sums = self._aggregate_logging_outputs(
-                logs or [self._dummy_log], sums[0], torch.from_numpy(sums[1]), ignore=not logs
+                logs, sums[0], torch.from_numpy(sums[1]), ignore=own.are_dummies
             )
         if self._logs_numbers:
             logs, (sample_size, others) = read_tensors([logs, sums], self.device)
@@ -227,9 +235,9 @@ class Trainer(StockTrainer):
             return contextlib.nullcontext()
         return self.model.no_sync()
 
-    def _update(self, logs: list[_Log], sample_size: Any, work: np.ndarray) -> _Log:
+    def _update(self, sums: _Sums) -> _Log:
         self._reduce_gradients()
-        logs, sample_size = self._sum_over_ranks(logs, sample_size, work)
+        logs, sample_size = self._sum_over_ranks(sums)
         # The gradients are a mean over ranks of sums over tokens.
         self.optimizer.multiply_grads(self.data_parallel_world_size / (sample_size or 1.0))
         norm = self._clip(self._step.clip_norm)

@@ -47,7 +47,7 @@ class RepeatableCall:
         versions = [tensor._version for tensor in inputs]
         host = HostInputs() if offload else None
         # An outer recomputed module, like any other hooks on saved tensors, gets the inputs too.
-        hooks = (host.pack, host.unpack) if host else _hooks_on_saved_tensors(False)
+        hooks: Any = (host.pack, host.unpack) if host else _hooks_on_saved_tensors(False)
         pack, self._unpack_input = hooks or (
             _with_version,
             functools.partial(_if_unchanged, self._name),

@@ -48,7 +48,7 @@ class Unit:
     def move(self, event: Event) -> None:
         before = self.wrapper.training_state
         after, note = transition(self.name, before, event)
-        vars(self.wrapper)["training_state"] = after  # a module's own __setattr__ is slow
+        object.__setattr__(self.wrapper, "training_state", after)  # a module's own is slow
         self._trace(note)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
