@@ -20,6 +20,7 @@ task:
 
 dataset:
   max_tokens: 2048
+  num_workers: 2
   skip_invalid_size_inputs_valid_test: true
 
 model:

@@ -21,6 +21,7 @@ task:
 
 dataset:
   max_tokens: 4096
+  num_workers: 2
   skip_invalid_size_inputs_valid_test: true
 
 model:

@@ -18,6 +18,7 @@ task:
 
 dataset:
   max_tokens: 5000
+  num_workers: 2
   skip_invalid_size_inputs_valid_test: true
 
 model:

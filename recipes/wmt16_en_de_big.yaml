@@ -18,6 +18,7 @@ task:
 
 dataset:
   max_tokens: 3584
+  num_workers: 2
   required_batch_size_multiple: 8
 
 model:

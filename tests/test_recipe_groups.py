@@ -24,6 +24,7 @@ MEMORY = {
     "recompute": ("fully_sharded", True, False, False, False, "adam"),
     "offload": ("fully_sharded", True, True, False, False, "cpu_adam"),
     "offload_all": ("fully_sharded", True, True, True, False, "cpu_adam"),
+    "offload_whole": ("fully_sharded", True, True, False, False, "cpu_adam"),
     "pipeline": ("pytorch_ddp", False, False, False, True, "adam"),
 }
 

@@ -44,7 +44,7 @@ def test_every_sentence_is_whole_and_beside_its_translation(seed):
 
 @pytest.mark.parametrize(
     ("length", "shape"),
-    [(1, (36, 128)), (20, (36, 128)), (43, (48, 128)), (65, (72, 128)), (129, (36, 256))],
+    [(1, (36, 128)), (20, (36, 128)), (26, (18, 256)), (65, (36, 256)), (129, (36, 256))],
 )
 def test_a_full_batch_takes_the_first_shape_that_holds_it(length, shape):
     lengths = np.full((2, 4096 // length), length)

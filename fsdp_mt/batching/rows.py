@@ -30,13 +30,19 @@ def place(lengths: np.ndarray, usual: Shape) -> Placement:
 
 
 def _shapes(usual: Shape, longest: int) -> Iterator[Shape]:
-    """Rows as much wider as the longest sentence needs, and then ever more of them."""
-    rows, width = usual
-    while width < longest:
-        rows, width = -(-rows // 2), 2 * width
+    """Half as many rows of twice the width have half the gaps. More rows are the last resort."""
+    shape = usual
+    if longest <= shape.width:
+        yield shape
+    shape = _wider(shape)
+    while shape.width < longest:
+        shape = _wider(shape)
     for doublings in itertools.count():
-        yield Shape(rows << doublings, width)
-        yield Shape(-(-(rows << doublings) * 4 // 3), width)
+        yield Shape(shape.rows << doublings, shape.width)
+
+
+def _wider(shape: Shape) -> Shape:
+    return Shape(-(-shape.rows // 2), 2 * shape.width)
 
 
 def _deal(lengths: np.ndarray, shape: Shape) -> Placement | None:

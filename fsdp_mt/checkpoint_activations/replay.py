@@ -48,6 +48,7 @@ class RepeatableCall:
         host = HostInputs() if offload else None
         # An outer recomputed module, like any other hooks on saved tensors, gets the inputs too.
         hooks: Any = (host.pack, host.unpack) if host else _hooks_on_saved_tensors(False)
+        self._unpack_input: Callable[[Any], Tensor]
         pack, self._unpack_input = hooks or (
             _with_version,
             functools.partial(_if_unchanged, self._name),
