@@ -7,7 +7,9 @@ from typing import Any
 from fairseq_plugins.checkpoint_files import trust_checkpoints
 from fairseq_plugins.planner import warn_if_too_large
 from fairseq_plugins.training import saving, signals
+from fairseq_plugins.training.host_threads import share_of_cores
 from fairseq_plugins.training.savers import fsdp_options
+from fairseq_plugins.training.sharded import uses_cuda
 from fsdp_mt.devices import limit_kernel_caches
 from fsdp_mt.state.randomness import deterministic_kernels
 
@@ -21,6 +23,8 @@ def run_training(main: Callable[..., Any], cfg: Any, **kwargs: Any) -> None:
         warn_if_too_large(cfg)
     with contextlib.ExitStack() as stack:
         stack.enter_context(signals.caught())
+        if uses_cuda(cfg) and cfg.distributed_training.cpu_offload:
+            stack.enter_context(share_of_cores(cfg.dataset.num_workers))
         if options.deterministic:
             stack.enter_context(deterministic_kernels())
         if cfg.checkpoint.write_checkpoints_asynchronously:
