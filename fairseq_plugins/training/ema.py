@@ -46,6 +46,9 @@ class Ema:
             else:
                 average.copy_(tensor)
 
+    def tensors(self) -> list[torch.Tensor]:
+        return list(self._averages.values())
+
     def get_decay(self) -> float:
         return self._decay
 

@@ -1,0 +1,41 @@
+"""Names the tensors of a trainer that its data workers must not keep a copy of."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
+from fairseq_plugins.training.ema import Ema
+from fsdp_mt.worker_pages import keep_from_workers
+
+if TYPE_CHECKING:
+    from fairseq_plugins.training.trainer import Trainer
+
+
+def keep_state_from_workers(trainer: "Trainer") -> None:
+    keep_from_workers(trainer, _state)
+
+
+def _state(trainer: "Trainer") -> list[torch.Tensor]:
+    """Looked up at each fork, since a step or a resume makes new tensors."""
+    weights = list(trainer.get_model().parameters())
+    found = tree_leaves([weights, *_holdings(trainer)])
+    tensors = [each for each in found if isinstance(each, torch.Tensor)]
+    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    if trainer.layout.shards or type(trainer.task) is FsdpTranslationTask:
+        return tensors
+    # Another task's dataset may run a model that is whole, as fairseq's backtranslation does.
+    needed = {weight.untyped_storage() for weight in weights}
+    return [each for each in tensors if each.is_sparse or each.untyped_storage() not in needed]
+
+
+def _holdings(trainer: "Trainer") -> Iterator[Any]:
+    yield [vars(shard) for shard in trainer.layout.shards]
+    # The public names would build what doesn't exist yet.
+    if trainer._optimizer is not None:
+        parts = getattr(trainer._optimizer.optimizer, "optimizers", {"": trainer._optimizer})
+        yield [vars(part.optimizer) for part in parts.values()]  # a composite one has several
+    if isinstance(trainer._ema, Ema):
+        yield trainer._ema.tensors()
