@@ -30,6 +30,7 @@ from fairseq_plugins.training.savers import apply_fsdp_options, fsdp_options
 from fairseq_plugins.training.scores import ValidationScores
 from fairseq_plugins.training.step_settings import StepSettings
 from fairseq_plugins.training.utilization import Utilization
+from fairseq_plugins.training.worker_state import keep_state_from_workers
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.sharding import collectives
@@ -77,6 +78,7 @@ class Trainer(StockTrainer):
         self._was_signalled = False  # on any rank
         self._has_unsaved_validation = False
         self._memory = MemoryPeaks()
+        keep_state_from_workers(self)
         self._scores: ValidationScores | None = None
         self._unscored: str | None = None  # the subset whose validation has just begun
         if not cfg.dataset.disable_validation:
