@@ -23,6 +23,7 @@ from fsdp_mt.state import shards
 from fsdp_mt.state.randomness import random_state
 from fsdp_mt.state.tensors import Key, map_tensors
 from fsdp_mt.state.writing import remove_checkpoint, write_checkpoint
+from fsdp_mt.worker_pages import keep_from_workers
 
 if TYPE_CHECKING:
     from fairseq_plugins.training.trainer import Trainer
@@ -130,6 +131,8 @@ def _save(
         )
 
     if _background:
+        # The next epoch's workers start meanwhile. Their dataset may share the task's tensors.
+        keep_from_workers(write, lambda _: [(own_index or {}) | {"task_state": None}, shard])
         _background.job = _background.thread.submit(write, _background.group)
     else:
         write(group)
