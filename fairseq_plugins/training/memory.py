@@ -1,4 +1,4 @@
-"""The most memory that any rank has needed so far, for the log."""
+"""The most memory that any rank has needed so far, with its data workers, for the log."""
 
 import resource
 import sys
@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from fairseq.logging import metrics
 
+from fsdp_mt.worker_memory import WorkerMemory
+
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 class MemoryPeaks:
     def __init__(self) -> None:
         self._on_gpu = 0
+        self._workers = WorkerMemory()
 
     def note_gpus(self, gpus: Sequence[torch.device]) -> int:
         """The fullest GPU's peak since the last call, in bytes."""
@@ -31,7 +34,8 @@ class MemoryPeaks:
         So the sum that the ranks take of their logs anyway gathers the table.
         """
         table = np.zeros((ranks, 2))
-        table[rank] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT, self._on_gpu
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+        table[rank] = own + self._workers.note_update(), self._on_gpu
         return table
 
     @staticmethod
