@@ -199,7 +199,14 @@ def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length:
         ema=cfg.ema.store_ema,
         widens=not multiplies_natively("cuda" if on_gpu else "cpu", dtype),
         shard_group_size=group,
+        data_workers=_data_workers(dataset),
     )
+
+
+def _data_workers(dataset: Any) -> int:
+    """Each validation subset has its own, which stay until the next validation."""
+    subsets = 0 if dataset.disable_validation else len(dataset.valid_subset.split(","))
+    return dataset.num_workers * (1 + subsets)
 
 
 def _options(run: Settings) -> dict[str, Any]:

@@ -19,6 +19,7 @@ _PARTS = (
     "logits",
     "gathered",
     "allocator",
+    "workers",
     "runtime",
 )
 

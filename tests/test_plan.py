@@ -98,6 +98,17 @@ def test_hybrid_sharding_takes_the_memory_of_one_group(plan):
     assert hybrid["host"]["adam"] == 8 * full["host"]["adam"]
 
 
+@pytest.mark.parametrize("machine", ["common.cpu=true", "--device-memory 80"])
+def test_the_workers_of_training_and_of_each_validation_set_count(machine, plan):
+    def host(overrides):
+        return plan(f"{overrides} {machine} --vocab-size 99 --json")["host"]
+
+    none = host("dataset.num_workers=0")
+    one = host("dataset.num_workers=1 dataset.disable_validation=true")
+    twelve = host("dataset.num_workers=4 dataset.valid_subset=valid,test")
+    assert twelve["total"] - none["total"] == twelve["workers"] == 12 * one["workers"]
+
+
 def test_gpu_figures_are_marked_and_a_hopeless_case_is_told(plan):
     text = plan(f"{HUGE} --ranks 64 --device-memory 4")
     assert "predictions that have not been checked against a GPU" in text

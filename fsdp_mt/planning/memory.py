@@ -8,6 +8,7 @@ from fsdp_mt.planning.run import Model, Settings, Stack
 _CPU_RUNTIME = 405e6  # Python, torch, fairseq and the kernels' caches
 _WORD = 170  # the bytes of an entry in one of fairseq's dictionaries
 _GPU_RUNTIME, _GPU_HOST_RUNTIME = 1.5e9, 2e9  # CUDA's context and NCCL's buffers; and their code
+_DATA_WORKER = 30e6  # its own objects, and the pages of the rank's that either has since changed
 _SLACK = 0.25  # what an allocator holds beyond the tensors that come and go in a step
 
 
@@ -43,11 +44,12 @@ def predict(model: Model, run: Settings) -> Memory:
     step["allocator"] = _SLACK * step["activations"]
 
     words = _WORD * model.decoder.vocabulary * model.dictionaries
+    workers = {"workers": _DATA_WORKER * run.data_workers}
     if not run.on_gpu:
         step["activations"] += offloaded
-        return Memory({}, _whole(state | step | {"runtime": _CPU_RUNTIME + words}))
+        return Memory({}, _whole(state | step | workers | {"runtime": _CPU_RUNTIME + words}))
     device = step | {"runtime": _GPU_RUNTIME}
-    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME + words}
+    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME + words} | workers
     if run.offload:
         return Memory(_whole(device), _whole(state | host))
     # The largest unit is built whole on the host, and copied as it is flattened.

@@ -78,6 +78,7 @@ class Settings:
     ema: bool = False
     widens: bool = False  # whether 16-bit products go through fp32 kernels
     shard_group_size: int | None = None
+    data_workers: int = 0  # those of training and of validation together
 
     @property
     def shards(self) -> int:
