@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fairseq_plugins.planner import make_plan, warn_if_too_large
 from fairseq_plugins.recipes import compose_recipe
+from fsdp_mt.nn.packing import Packing
 from fsdp_mt.planning import machine
 from fsdp_mt.planning.memory import saved_by_layer
 from fsdp_mt_cli.main import main
@@ -54,11 +55,11 @@ def test_it_counts_the_models_parameters(overrides):
 def test_it_knows_what_the_layers_save_for_backward(overrides):
     cfg = compose(f"model.checkpoint_activations=false model.attention_dropout=0.1 {overrides}")
     plan, model = make_plan(cfg, vocabulary=31), toy_task().build_model(cfg.model)
-    x, source = (torch.randn(3, 32, 128, requires_grad=True) for _ in range(2))
-    bias = torch.zeros(3, 1, 1, 32)
+    x, source = (torch.randn(3 * 32, 128, requires_grad=True) for _ in range(2))
+    side = torch.zeros(3, 1, 1, 32), Packing(torch.Size([3, 32]))
     calls = {
-        plan.model.encoder: lambda: model.encoder.layers[0](x, bias),
-        plan.model.decoder: lambda: model.decoder.layers[0](x, bias, source, bias, None, False),
+        plan.model.encoder: lambda: model.encoder.layers[0](x, *side),
+        plan.model.decoder: lambda: model.decoder.layers[0](x, *side, source, *side, None, False),
     }
     shared = {tensor.data_ptr() for tensor in (source, *model.parameters())}
     for stack, call in calls.items():
