@@ -19,15 +19,17 @@ from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf, parse_
 from fairseq_plugins.planner import make_plan
 
 UPDATES, LENGTH = 3, 20
+_OFFLOAD = "--update-freq 2 --recompute-policy all --cpu-offload"
 
 # The architecture's size, the vocabulary, the ranks, and more flags.
+# None of these is a run on which the planner's constants were set.
 SETTINGS = [
-    ("tiny", 8_000, 1, "--max-tokens 8192"),
-    ("tiny", 128_000, 2, "--max-tokens 1024 --recompute-policy all"),
-    ("base", 8_000, 2, "--max-tokens 2048"),
-    ("base", 32_000, 3, "--max-tokens 1024 --recompute-policy selective"),
-    ("base", 128_000, 2, "--max-tokens 512 --recompute-policy every:2 --no-reshard-after-forward"),
-    ("big", 32_000, 2, "--max-tokens 512 --recompute-policy all --cpu-offload"),
+    ("tiny", 32_000, 2, "--max-tokens 4096 --row-width 128 --recompute-policy all"),
+    ("base", 8_000, 2, f"--max-tokens 512 {_OFFLOAD} --keep-on-device none"),
+    ("base", 32_000, 2, f"--max-tokens 512 {_OFFLOAD} --keep-on-device shards"),
+    ("base", 32_000, 3, f"--max-tokens 256 {_OFFLOAD} --keep-on-device whole"),
+    ("base", 8_000, 1, "--max-tokens 1024 --update-freq 2 --keep-on-device whole"),
+    ("big", 8_000, 2, "--max-tokens 256 --update-freq 2 --keep-on-device whole"),
 ]
 
 

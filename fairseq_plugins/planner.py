@@ -11,7 +11,7 @@ import torch
 
 from fairseq_plugins.checkpoints.stored_config import plain
 from fairseq_plugins.models.architectures import complete_options, is_ours
-from fairseq_plugins.training.checks import is_sharded
+from fairseq_plugins.training.checks import is_sharded, step_problems
 from fairseq_plugins.training.savers import fsdp_options, policy_problem
 from fairseq_plugins.training.sharded import uses_cuda
 from fairseq_plugins.training.step_settings import half_dtype
@@ -169,10 +169,10 @@ def _vocabulary(paths: tuple[Path, ...]) -> int:
 
 def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length: int) -> Settings:
     distributed, dataset = cfg.distributed_training, cfg.dataset
-    policy = fsdp_options(cfg).recompute_policy
-    if problem := policy_problem(policy):
+    options = fsdp_options(cfg)
+    policy, group = options.recompute_policy, options.shard_group_size
+    if problem := policy_problem(policy) or next(step_problems(cfg), None):
         raise OptionError(problem)
-    group = fsdp_options(cfg).shard_group_size
     if group is not None and (group < 1 or ranks % group or not is_sharded(cfg)):
         raise OptionError(
             f"fsdp.shard_group_size is {group}, but it needs FSDP and must divide the number of "
@@ -200,6 +200,10 @@ def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length:
         widens=not multiplies_natively("cuda" if on_gpu else "cpu", dtype),
         shard_group_size=group,
         data_workers=_data_workers(dataset),
+        keeps=options.keep_on_device,
+        row_width=options.row_width,
+        graphed=options.cuda_graph,
+        compiled=options.compile_layers,
     )
 
 
@@ -214,6 +218,7 @@ def _options(run: Settings) -> dict[str, Any]:
         "distributed_training.ddp_backend": "fully_sharded" if run.sharded else None,
         "distributed_training.no_reshard_after_forward": not run.reshard,
         "distributed_training.cpu_offload": run.offload,
+        "fsdp.keep_on_device": run.keeps,
         "model.checkpoint_activations": bool(run.policy),
         "fsdp.recompute_policy": None if run.policy == "all" else run.policy,
         "model.offload_activations": run.offload_activations,

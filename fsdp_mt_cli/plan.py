@@ -18,6 +18,7 @@ _PARTS = (
     "activations",
     "logits",
     "gathered",
+    "kept",
     "allocator",
     "workers",
     "runtime",

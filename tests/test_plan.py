@@ -99,6 +99,18 @@ def test_hybrid_sharding_takes_the_memory_of_one_group(plan):
     assert hybrid["host"]["adam"] == 8 * full["host"]["adam"]
 
 
+def test_it_knows_what_each_setting_keeps_on_the_device(plan):
+    def device(keeps):
+        run = f"{HUGE} precision=bf16 optimization.update_freq=4 --ranks 64 --device-memory 80"
+        return plan(f"fsdp.keep_on_device={keeps} {run} --json")["device"]
+
+    none, shards, whole = map(device, ("none", "shards", "whole"))
+    assert "kept" not in none
+    assert whole["kept"] == pytest.approx(4 * 11.8e9, rel=0.01)
+    assert shards["kept"] == pytest.approx(whole["kept"] * 1.5 / 64)
+    assert whole["gathered"] > whole["kept"] / 2 > 4 * none["gathered"]
+
+
 @pytest.mark.parametrize("machine", ["common.cpu=true", "--device-memory 80"])
 def test_the_workers_of_training_and_of_each_validation_set_count(machine, plan):
     def host(overrides):

@@ -49,7 +49,7 @@ def is_sharded(cfg: Any) -> bool:
 def check_run(cfg: Any) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
     take_architecture(cfg)
-    checks = (_basics, _savers, _pipeline, _fsdp_options, _step, _checkpoints, _files)
+    checks = (_basics, _savers, _pipeline, _fsdp_options, step_problems, _checkpoints, _files)
     if problems := [problem for check in checks for problem in check(cfg)]:
         raise OptionError("\n".join(problems))
 
@@ -136,7 +136,7 @@ def _fsdp_options(cfg: Any) -> Iterator[str]:
         yield f"--freeze and --recompute-policy can't be combined with {feature}."
 
 
-def _step(cfg: Any) -> Iterator[str]:
+def step_problems(cfg: Any) -> Iterator[str]:
     options = fsdp_options(cfg)
     static = {"--cuda-graph": options.cuda_graph, "--compile-layers": options.compile_layers}
     rows = next((name for name, is_on in static.items() if is_on), "--row-width")

@@ -32,7 +32,7 @@ def _state(trainer: "Trainer") -> list[torch.Tensor]:
 
 
 def _holdings(trainer: "Trainer") -> Iterator[Any]:
-    yield [vars(shard) for shard in trainer.layout.shards]
+    yield [(vars(shard), vars(shard.gradient)) for shard in trainer.layout.shards]
     # The public names would build what doesn't exist yet.
     if trainer._optimizer is not None:
         parts = getattr(trainer._optimizer.optimizer, "optimizers", {"": trainer._optimizer})

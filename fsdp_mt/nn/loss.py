@@ -7,12 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
-from fsdp_mt.nn.chunks import loss_chunk_tokens
+from fsdp_mt.nn.chunks import BLOCK, loss_chunk_tokens
 from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.linear import widen
-
-# Elements that go through several operations together: on a CPU, while they are in its cache.
-_BLOCK = {"cpu": 2**19, "cuda": 2**26}
 
 # Most of a softmax over a large vocabulary lies below fp16's smallest number, unless it is scaled.
 _FP16_GRAD_SCALE = 2.0**14
@@ -166,7 +163,7 @@ def _aligned(weight: torch.Tensor) -> torch.Tensor:
 
 def _blocks(matrix: torch.Tensor, *beside: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """A few rows at a time, with the same rows of the other tensors."""
-    rows = _BLOCK[matrix.device.type] // matrix.size(1)
+    rows = BLOCK[matrix.device.type] // matrix.size(1)
     return zip(*(tensor.split(max(rows, 1)) for tensor in (matrix, *beside)), strict=True)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fsdp_mt.nn.chunks import loss_chunk_tokens
+from fsdp_mt.nn.chunks import BLOCK, loss_chunk_tokens
 from fsdp_mt.planning.run import Model, Settings, Stack
 
 _CPU_RUNTIME = 405e6  # Python, torch, fairseq and the kernels' caches
@@ -26,19 +26,28 @@ class Memory(NamedTuple):
 def predict(model: Model, run: Settings) -> Memory:
     shard = 4 * model.parameters / run.shards
     narrow = 0 if run.sharded or run.itemsize == 4 else run.itemsize * model.parameters
-    lasting = shard
-    if run.offload and run.on_gpu:  # torch rounds pinned memory up to a power of two
-        lasting = sum(1 << (4 * -(-unit // run.shards) - 1).bit_length() for unit in model.units)
+    lasting = _shards(model, run, 4)
     state = {
         "parameters": lasting + narrow + shard * run.ema,
         "gradients": lasting + narrow,
         "adam": 2 * shard,
     }
+    if run.offload and run.itemsize < 4:
+        state["parameters"] += _shards(model, run, run.itemsize)
+    if run.offload and run.on_gpu and run.keeps == "none" and run.accumulation > 1:
+        *layers, root = model.units  # the downloads that wait for the host to add them
+        state["gradients"] += sum(_pinned(unit, run, 4) for unit in (root, *layers[-3:]))
 
     kept, working, offloaded = _activations(model, run)
     step = {"activations": kept + working, "logits": _logits(model, run)}
+    if run.graphed and run.on_gpu:  # an eager batch can't use the graph's memory
+        step = {name: 2 * size for name, size in step.items()}
     step["gathered"] = _gathered(model, run) if run.sharded else 0
-    if run.accumulation == 1 and not run.offload:
+    step["kept"] = _kept(model, run)
+    if run.keeps == "whole" and step["kept"] and not run.offload:
+        # One rank's sums become its gradients. Others' give way to them, unless a graph holds them.
+        state["gradients"] *= run.graphed and run.shards > 1
+    elif run.accumulation == 1 and not run.offload:
         # Backward makes the gradients as it frees the activations.
         state["gradients"] -= min(kept, shard) / 2
     step["allocator"] = _SLACK * step["activations"]
@@ -64,8 +73,9 @@ def full_checkpoint(model: Model, run: Settings) -> int:
 
 def saved_by_layer(model: Model, stack: Stack, run: Settings) -> int:
     """The elements for each token that a layer leaves for backward, if it isn't recomputed."""
-    weights = 0 if run.on_gpu else 2 * stack.heads * run.length  # before and after dropout
+    weights = 0 if run.on_gpu else 2 * stack.heads * run.keys  # before and after dropout
     attention = 6 * stack.width + weights  # the input, its norm, queries, keys, values, the output
+    attention += run.on_gpu * stack.width // run.itemsize  # dropout's mask, in bytes
     return stack.attentions * attention + 2 * stack.width + model.hidden_copies * stack.hidden
 
 
@@ -74,7 +84,7 @@ def _activations(model: Model, run: Settings) -> tuple[float, float, float]:
     kept = working = offloaded = 0
     for stack in model.stacks:
         whole, recomputed = saved_by_layer(model, stack, run), run.recomputed(stack.layers)
-        scores = 0 if run.on_gpu else stack.heads * run.length
+        scores = 0 if run.on_gpu else stack.heads * run.keys
         products = stack.attentions * (5 * stack.width + scores) + stack.hidden + stack.width
         kept += (stack.layers - recomputed) * whole + 3 * stack.width  # with the embedding's
         kept += recomputed * products * (run.policy == "selective")
@@ -82,7 +92,7 @@ def _activations(model: Model, run: Settings) -> tuple[float, float, float]:
         offloaded += recomputed * stack.width * run.offload_activations
         gradients = (2 + 2 * run.widens) * stack.hidden + 4 * stack.width
         working = max(working, whole * bool(recomputed) + gradients)
-    token = run.tokens * run.itemsize
+    token = run.computed_tokens * run.itemsize
     return kept * token, working * token, offloaded * token
 
 
@@ -91,8 +101,10 @@ def _logits(model: Model, run: Settings) -> float:
     vocabulary, table = model.decoder.vocabulary, model.projection_parameters
     if not run.fused_loss:  # the log-probabilities, and two gradients of them
         return 12 * run.tokens * vocabulary
-    chunk = min(run.tokens, loss_chunk_tokens(vocabulary, run.on_gpu)) * vocabulary
-    logits = chunk * (4 if run.widens else run.itemsize) + chunk * 8 * run.on_gpu
+    chunk = min(run.computed_tokens, loss_chunk_tokens(vocabulary, run.on_gpu)) * vocabulary
+    logits = (
+        chunk * (4 if run.widens else run.itemsize) + min(chunk, BLOCK["cuda"]) * 8 * run.on_gpu
+    )
     return table * 4 + max(logits + table * 4 * run.widens, table * run.itemsize)
 
 
@@ -100,8 +112,30 @@ def _gathered(model: Model, run: Settings) -> float:
     """Whole weights in the compute type, and whole gradients on their way to the shards."""
     *layers, root = model.units
     largest = max(layers, default=0)
-    weights = root + ((1 + run.on_gpu) * largest if run.reshard else sum(layers))  # GPUs prefetch
+    is_freed = run.reshard and run.keeps != "whole"
+    weights = root + ((1 + run.on_gpu) * largest if is_freed else sum(layers))  # GPUs prefetch
     return run.itemsize * (weights + 3 * largest)
+
+
+def _kept(model: Model, run: Settings) -> float:
+    """What `--keep-on-device` leaves there, besides the gathered weights."""
+    sums = 4 * (run.accumulation > 1 or run.graphed)
+    if run.keeps == "whole":
+        return sums * model.parameters
+    is_kept = run.keeps == "shards" and run.offload
+    return is_kept * (run.itemsize + sums) * model.parameters / run.shards
+
+
+def _shards(model: Model, run: Settings, itemsize: int) -> float:
+    """One copy of this rank's shards, beside its masters."""
+    if run.offload and run.on_gpu:
+        return sum(_pinned(unit, run, itemsize) for unit in model.units)
+    return itemsize * model.parameters / run.shards
+
+
+def _pinned(unit: int, run: Settings, itemsize: int) -> int:
+    """torch rounds pinned memory up to a power of two."""
+    return 1 << (itemsize * -(-unit // run.shards) - 1).bit_length()
 
 
 def _whole(parts: dict[str, float]) -> dict[str, int]:

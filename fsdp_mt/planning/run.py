@@ -1,6 +1,9 @@
 """What the planner needs to know of a run."""
 
+import math
 from dataclasses import dataclass
+
+from fsdp_mt.batching.rows import usual_shape
 
 USUAL_LENGTH = 32  # of a sentence, in tokens
 
@@ -79,6 +82,22 @@ class Settings:
     widens: bool = False  # whether 16-bit products go through fp32 kernels
     shard_group_size: int | None = None
     data_workers: int = 0  # those of training and of validation together
+    keeps: str = "none"  # on the device, between micro-batches
+    row_width: int = 0
+    graphed: bool = False
+    compiled: bool = False
+
+    @property
+    def computed_tokens(self) -> int:
+        """Of a side. Rows are computed with their gaps."""
+        return (
+            math.prod(usual_shape(self.tokens, self.row_width)) if self.row_width else self.tokens
+        )
+
+    @property
+    def keys(self) -> int:
+        """That each query attends to, or is masked from."""
+        return self.row_width or self.length
 
     @property
     def shards(self) -> int:

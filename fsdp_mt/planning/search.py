@@ -18,7 +18,7 @@ _FEWEST_TOKENS = 128
 
 def fastest(run: Settings, fits: Callable[[Settings], bool]) -> Settings | None:
     """The precision, the rank count and the tokens in an update stay as they are."""
-    return min(filter(fits, _candidates(run)), key=_time, default=None)
+    return min(filter(fits, filter(_is_allowed, _candidates(run))), key=_time, default=None)
 
 
 def _candidates(run: Settings) -> Iterator[Settings]:
@@ -28,10 +28,10 @@ def _candidates(run: Settings) -> Iterator[Settings]:
     }
     fewest = min(run.tokens, max(_FEWEST_TOKENS, run.length))
     offloads = (False, True) if run.on_gpu else (False,)  # on the CPU they save nothing
-    for count, policy, reshard, offload, offload_activations in itertools.product(
-        sorted(counts), _REPLAY, (False, True), offloads, offloads
+    for keeps, count, policy, reshard, offload, offload_activations in itertools.product(
+        ("none", "shards", "whole"), sorted(counts), _REPLAY, (False, True), offloads, offloads
     ):
-        if total // count >= fewest and (policy or not offload_activations):
+        if total // count >= fewest:
             yield dataclasses.replace(
                 run,
                 tokens=total // count,
@@ -42,12 +42,26 @@ def _candidates(run: Settings) -> Iterator[Settings]:
                 policy=policy,
                 offload_activations=offload_activations,
                 fused_loss=True,
+                keeps=keeps,
             )
+
+
+def _is_allowed(run: Settings) -> bool:
+    if run.graphed and (run.keeps != "whole" or run.offload_activations):
+        return False
+    if run.compiled and run.policy == "selective":
+        return False
+    return bool(run.policy or not run.offload_activations)
 
 
 def _time(run: Settings) -> float:
     compute = run.tokens * (3 + _REPLAY[run.policy] + 0.1 * run.offload_activations)
-    transfers = 2 + run.reshard  # one reduce-scatter, and one or two gathers
-    share = (run.shards - 1 + 0.05) / run.shards + 4 * run.offload / run.shards
-    batch = compute + transfers * share * _GATHER[run.on_gpu] + _BATCH[run.on_gpu]
-    return run.accumulation * batch + run.offload * _HOST_STEP / run.shards
+    gathers = 1 + run.reshard
+    # In units of the 16-bit weights. A sum of several gradients travels in fp32.
+    network = run.accumulation * (gathers + 1)
+    if run.keeps == "whole":
+        network = 2 + (run.accumulation > 1)
+    bus = run.accumulation * (gathers + 2) if run.keeps == "none" else 3
+    transfers = (network * (run.shards - 1 + 0.05) + 2 * bus * run.offload) / run.shards
+    update = transfers * _GATHER[run.on_gpu] + run.offload * _HOST_STEP / run.shards
+    return run.accumulation * (compute + _BATCH[run.on_gpu]) + update
