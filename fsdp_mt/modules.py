@@ -1,5 +1,7 @@
 """Walks over a model's modules fast enough to do so in every micro-batch."""
 
+from typing import Any
+
 from torch import nn
 
 
@@ -12,6 +14,13 @@ def modules_in(root: nn.Module) -> list[nn.Module]:
     return found
 
 
-def is_in_mode(root: nn.Module, training: bool) -> bool:
-    """Whether `root.train(training)` has nothing to do."""
-    return {module.training for module in modules_in(root)} == {training}
+class QuickModes:
+    """For a module whose `train` is called for every batch. torch's writes to every child."""
+
+    def train(self: Any, mode: bool = True) -> Any:
+        modules = modules_in(self)
+        methods = {kind.train for kind in {module.__class__ for module in modules}}
+        is_plain = methods <= {nn.Module.train, QuickModes.train}
+        if is_plain and {module.training for module in modules} == {mode}:
+            return self
+        return super().train(mode)  # type: ignore[misc]

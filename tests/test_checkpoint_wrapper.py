@@ -209,3 +209,36 @@ def test_bad_arguments_are_refused():
         checkpoint_wrapper(checkpoint_wrapper(mlp()))
     with pytest.raises(OptionError, match="Unknown policy 'some'"):
         checkpoint_wrapper(mlp(), policy="some")
+
+
+def test_an_input_that_changes_before_backward_is_refused():
+    x = torch.randn(5, 4)
+    loss = checkpoint_wrapper(mlp(), name="block")(x).sum()
+    x.mul_(2)
+    with pytest.raises(ReplayError, match="that block must be recomputed from has been changed"):
+        loss.backward()
+
+
+@SETTINGS
+def test_second_derivatives(settings):
+    def use(module):
+        x = torch.randn(5, 4, requires_grad=True)
+        (slope,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+        return (slope.square().sum(),)
+
+    assert_same_as_plain(mlp(), use, settings)
+
+
+def test_a_compiled_model_around_it_replays_what_it_ran():
+    def gradients(prepare):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+        prepare(model)(torch.randn(5, 4)).sum().backward()
+        return [param.grad for param in model.parameters()]
+
+    def wrap_and_compile(model):
+        for part in model:
+            checkpoint_wrapper(part)
+        return torch.compile(lambda x: model(x), backend="aot_eager")
+
+    torch.testing.assert_close(gradients(wrap_and_compile), gradients(lambda model: model))

@@ -145,3 +145,24 @@ def test_hybrid_sharding_on_gpus(seed, precision, ranks, stock):
 @pytest.mark.gpu
 def test_accumulation_with_offloaded_gradients_on_a_gpu(ranks, stock):
     check(Mix(device="cuda", ranks=1, offload_weights=True, accumulation=4), ranks, stock)
+
+
+def gradients_with_a_tensor_for_the_sample_size(mix):
+    trainer = mixes.build_trainer(mix)
+    forward = trainer.criterion.forward
+
+    def counting_on_the_device(model, sample):
+        loss, size, log = forward(model, sample)
+        return loss, torch.tensor(size), log
+
+    trainer.criterion.forward = counting_on_the_device
+    gradients = mixes.gradients_at_each_step(trainer)
+    for update in range(mixes.UPDATES):
+        trainer.train_step(mixes.local_batches(mix, update))
+    return gradients
+
+
+def test_a_rank_of_dummies_sums_a_tensor_if_the_others_do(ranks, stock):
+    mix = Mix(missing_batches=1)
+    actual = ranks(2).run(gradients_with_a_tensor_for_the_sample_size, mix)[0]
+    assert max(map(relative_error, actual, stock(mixes.reference, mix)[0])) < BOUNDS["fp32"]

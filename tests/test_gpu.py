@@ -124,10 +124,12 @@ def with_a_late_stream(mix, late):
 
 @pytest.mark.essential
 @pytest.mark.parametrize("late", ["transfers", "computation"])
-@pytest.mark.parametrize("offload", [False, True])
-def test_no_stream_overtakes_one_that_it_depends_on(offload, late, ranks, stock):
+@pytest.mark.parametrize(
+    ("offload", "keep"), [(False, "none"), (True, "none"), (True, "shards"), (True, "whole")]
+)
+def test_no_stream_overtakes_one_that_it_depends_on(offload, keep, late, ranks, stock):
     savers = dict.fromkeys(("offload_weights", "offload_activations", "our_adam"), offload)
     size = 1 if offload else 2  # one rank without offload has a single stream
-    mix = Mix(device="cuda", ranks=size, accumulation=2, **savers)
+    mix = Mix(device="cuda", ranks=size, accumulation=2, keep=keep, **savers)
     actual = ranks(size, "nccl").run(with_a_late_stream, mix, late)[0]
     assert max(map(relative_error, actual, stock(mixes.reference, mix)[0])) < 1e-5

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import logging
+import weakref
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
+from fsdp_mt.batching.rows import Shape
 from tests import mixes
 from tests.captures import traced_replays
 from tests.compare import assert_same_updates, relative_error
@@ -16,6 +18,7 @@ from tests.logs import logged
 from tests.mixes import GRAPHED, Mix
 from tests.runs import OURS, PLUGIN, SAVERS, STOCK, flags, refusal, train, train_and_listen
 from tests.test_equivalence import check
+from tests.test_model import ours, packed
 
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.essential])]
 GRAPH = Mix(**GRAPHED, ranks=1, row_width=16, accumulation=3, our_adam=False)
@@ -235,3 +238,27 @@ def test_without_cuda_the_flag_says_what_it_does(data, ranks, tmp_path):
 def test_what_cannot_be_captured_is_refused(options, message, data, ranks, tmp_path):
     command = flags(data, tmp_path, PLUGIN, options, "--cuda-graph")
     assert message in ranks(1).run(refusal, train, command)[0]
+
+
+def test_a_table_of_positions_outlives_its_growth_for_a_wider_batch():
+    model = ours("--max-source-positions 8")[0]
+    captured = weakref.ref(model.encoder.embed_positions.weights)
+    model(**packed(mixes.batch(5), Shape(2, 64))["net_input"])
+    assert len(captured()) < 64 < len(model.encoder.embed_positions.weights)
+
+
+def gradients_without_memory_for_the_check(mix):
+    from fsdp_mt.graphs.graph import Graph
+
+    trainer = mixes.build_trainer(mix)
+    gradients = mixes.gradients_at_each_step(trainer)
+    with mock.patch.object(Graph, "replay", side_effect=torch.OutOfMemoryError("out of memory")):
+        for update in range(mixes.UPDATES):
+            trainer.train_step(mixes.local_batches(mix, update))
+    return gradients
+
+
+def test_a_check_that_runs_out_of_memory_costs_no_update(ranks, stock):
+    actual = ranks(1).run(gradients_without_memory_for_the_check, GRAPH)[0]
+    for gradient, expected in zip(actual, stock(mixes.reference, GRAPH)[0], strict=True):
+        assert relative_error(gradient, expected) < 1e-5

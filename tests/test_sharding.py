@@ -435,3 +435,11 @@ def test_hooks_and_memory_do_not_grow(outside, ranks):
     early, late = ranks(2).run(footprints, mix)[0]
     assert early[0]
     assert late == early
+
+
+def test_a_modules_own_train_method_is_called():
+    class KeepsItsFirstLayerStill(Net):
+        def train(self, mode=True):
+            super().train(mode).first.eval()
+
+    assert not Fsdp(KeepsItsFirstLayerStill(), compute_device="cpu").train().first.training

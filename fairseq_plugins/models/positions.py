@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from fairseq import modules
 from torch import Tensor
 
+from fsdp_mt.errors import OptionError
+
 
 class LearnedPositionalEmbedding(modules.LearnedPositionalEmbedding):
     def forward(self, input: Tensor, *args: Any, positions: Any = None, **kwargs: Any) -> Tensor:
@@ -23,14 +25,25 @@ class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
             return super().forward(input, *args, **kwargs)
         table, size = self.weights, self.padding_idx + 1 + input.size(1)
         if size > table.size(0):
-            table = self.get_embedding(size, self.embedding_dim, self.padding_idx)
+            vars(self).setdefault("_outgrown", []).append(table)  # a graph may still read it
+            table = self.get_embedding(2 * size, self.embedding_dim, self.padding_idx)
         if (table := table.to(self._float_tensor)) is not self.weights:
             self.weights = table
         return table.index_select(0, positions)
 
 
-def take_known_positions(module: Any) -> None:
-    """Turn the one that fairseq has built into ours. A new one would draw other initial weights."""
-    for ours in (LearnedPositionalEmbedding, SinusoidalPositionalEmbedding):
-        if type(module) is ours.__base__:
-            module.__class__ = ours
+_OURS = (SinusoidalPositionalEmbedding, LearnedPositionalEmbedding)
+
+
+def embed_positions(module: Any, positions: Tensor, grid: Tensor) -> Tensor:
+    """The vectors of these positions, (tokens), which lie in rows as long as `grid`'s."""
+    if not isinstance(module, _OURS):
+        # fairseq builds its own class, and a new module would draw other initial weights.
+        ours = [kind for kind in _OURS if type(module) is kind.__base__]
+        if not ours:
+            raise OptionError(
+                f"fsdp_transformer can't give its positions to a {type(module).__name__}. Use one "
+                "of fairseq's two position embeddings, or --arch transformer."
+            )
+        module.__class__ = ours[0]
+    return module(grid, positions=positions)

@@ -13,7 +13,7 @@ from fairseq.models.transformer import TransformerDecoderBase, TransformerEncode
 from torch import Tensor, nn
 
 from fairseq_plugins.models.layers import Cache, DecoderLayer, Dropout, EncoderLayer
-from fairseq_plugins.models.positions import take_known_positions
+from fairseq_plugins.models.positions import embed_positions
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.batching.side import Side
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
@@ -60,7 +60,7 @@ def _embed(stack: Any, side: Side) -> Tensor:
     x = table(side.tokens, side.distinct) if isinstance(table, Embedding) else table(side.tokens)
     x = x * stack.embed_scale
     if stack.embed_positions is not None:
-        x = x + stack.embed_positions(side.segments, positions=side.positions)
+        x = x + embed_positions(stack.embed_positions, side.positions, side.segments)
     if stack.layernorm_embedding is not None:
         x = stack.layernorm_embedding(x)
     return stack.dropout_module(x)
@@ -72,7 +72,6 @@ class Encoder(TransformerEncoderBase):
     def __init__(self, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerEncoder")
-        take_known_positions(self.embed_positions)
 
     def build_encoder_layer(self, cfg: Any) -> nn.Module:
         return _with_memory_savers(EncoderLayer(cfg), cfg)
@@ -115,7 +114,6 @@ class Decoder(TransformerDecoderBase):
     def __init__(self, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerDecoder")
-        take_known_positions(self.embed_positions)
         self.need_attn = False
 
     def build_decoder_layer(self, cfg: Any, no_encoder_attn: bool = False) -> nn.Module:

@@ -13,7 +13,7 @@ from fairseq_plugins.models.attached import attached
 from fairseq_plugins.models.stacks import Decoder, Encoder
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.errors import OptionError
-from fsdp_mt.modules import is_in_mode
+from fsdp_mt.modules import QuickModes
 from fsdp_mt.nn.embedding import Embedding
 
 _ON_BY_DEFAULT = ("encoder-normalize-before", "decoder-normalize-before", "share-all-embeddings")
@@ -35,7 +35,7 @@ _STOCK_ONLY = (
 
 
 @register_model("fsdp_transformer")
-class FsdpTransformer(TransformerModelBase):
+class FsdpTransformer(QuickModes, TransformerModelBase):
     """Under FSDP each layer is a unit, and the root owns the embeddings."""
 
     @classmethod
@@ -104,10 +104,6 @@ class FsdpTransformer(TransformerModelBase):
     def can_stay_packed(self) -> bool:
         """False if a subclass has a forward pass of its own, which expects padded states."""
         return type(self).forward is FsdpTransformer.forward
-
-    def train(self, mode: bool = True) -> "FsdpTransformer":
-        """fairseq calls this for every micro-batch."""
-        return self if is_in_mode(self, mode) else super().train(mode)
 
 
 def _check(cfg: Any, task: Any) -> None:

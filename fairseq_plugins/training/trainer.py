@@ -141,9 +141,10 @@ class Trainer(StockTrainer):
             sample, batch, is_dummy = self._upload(given)
             with self._backward_context(is_last=index + 1 == len(samples)):
                 size, log = self._micro_batch(sample, batch, is_dummy)
+            # fairseq sums tensors and numbers apart, so every rank must have the same kind.
+            sample_size += size * (not is_dummy)
             if not is_dummy:
                 logs.append(log)
-                sample_size += size
                 work += self._utilization.count(given, batch)
         # A dummy batch's log still tells which keys there are to sum.
         return _Sums(logs or [log], not logs, sample_size, work)

@@ -70,5 +70,10 @@ class Recomputation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
+        return self._recomputed(args, kwargs)
+
+    # A torch.compile around the module would reach the first pass, and not its replay.
+    @torch._disable_dynamo
+    def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = RepeatableCall(self.__wrapped__, self.name, self.selective)
         return call.run(self.module, args, kwargs, self.offload)

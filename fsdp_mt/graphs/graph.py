@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from fsdp_mt.errors import TrainingError
+
 Work = Callable[[], Sequence[Tensor]]
 
 
@@ -27,8 +29,14 @@ class Graph:
         with torch.cuda.stream(stream):
             self.first_results = list(work())
         # Other threads go on calling CUDA: NCCL's watchdog, and the one that pins batches.
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._results = work()
+        try:
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._results = work()
+        except RuntimeError as error:
+            raise TrainingError(
+                f"The micro-batch can't be captured as a CUDA graph: {error.__context__ or error}"
+                "\nDrop --cuda-graph, and resume."
+            ) from error
         compute.wait_stream(stream)
 
     def replay(self) -> Sequence[Tensor]:

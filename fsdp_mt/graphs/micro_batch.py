@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.batching.rows import Shape
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.graphs.graph import Graph
+from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.sharding.tree import Tree
 
 logger = logging.getLogger(__name__)
@@ -30,12 +31,14 @@ class GraphedMicroBatch:
     the same on ranks that replay and on those that don't.
     """
 
-    def __init__(self, model: nn.Module, tree: Tree, loss_of: LossOf, shape: Shape) -> None:
+    def __init__(
+        self, model: FullyShardedDataParallel, tree: Tree, loss_of: LossOf, shape: Shape
+    ) -> None:
         self._model, self._tree, self._loss_of, self._shape = model, tree, loss_of, shape
         self._weight = torch.zeros((), device=tree.device)  # of the loss
         self._gradients = [shard.gradient for shard in tree.shards if shard.master.requires_grad]
         self._sums = [shard.new_whole() for shard in tree.shards if shard.master.requires_grad]
-        self._tolerance = _TOLERANCE[model.compute_dtype.itemsize]  # type: ignore[index]
+        self._tolerance = _TOLERANCE[model.compute_dtype.itemsize]
         self._graph: Graph | None = None
         self._is_checked = self._has_failed = self._is_first = False
 
@@ -64,7 +67,15 @@ class GraphedMicroBatch:
         self._batch.buffer.copy_(batch.buffer)
         self._labels.copy_(labels)
         if not self._is_checked and is_first and weight:
-            self._check(self._graph)
+            try:
+                self._check(self._graph)
+            except torch.OutOfMemoryError:
+                self._give_up(
+                    "THE CUDA GRAPH IS NOT USED: there is no memory for an eager pass beside it, "
+                    "to check it by. This rank goes on eagerly. Lower --max-tokens."
+                )
+            self._weight.fill_(weight)
+            torch._foreach_zero_(self._sums)
         if not self._is_checked:
             return self._eagerly(batch, labels), False
         for gradient, used in zip(self._gradients, self._used, strict=True):
@@ -72,12 +83,9 @@ class GraphedMicroBatch:
         return [result.clone() for result in self._graph.replay()], True
 
     def _eagerly(self, batch: PackedBatch, labels: Tensor) -> list[Tensor]:
-        before, self._tree.is_accumulating = self._tree.is_accumulating, True
-        try:
+        with self._model.no_sync():
             results = self._loss_of(batch, labels)
             (results[0] * self._weight).backward()
-        finally:
-            self._tree.is_accumulating = before
         return [result.detach() for result in results]
 
     def _capture(self, batch: PackedBatch, labels: Tensor) -> Sequence[Tensor]:
@@ -98,22 +106,22 @@ class GraphedMicroBatch:
         self._weight.neg_()
         with surroundings.as_they_were():
             errors = self._norms(graph.replay()[0] - expected)
-        self._weight.neg_()
-        torch._foreach_zero_(self._sums)
         if not all(map(math.isfinite, sizes)):
             return  # fp16 has overflowed, so a later batch must tell
         ratios = [error / (size or 1) for error, size in zip(errors, sizes, strict=True)]
         if wrong := [ratio for ratio in ratios if not ratio <= self._tolerance]:
-            self._has_failed, self._graph = True, None
-            logger.error(
+            self._give_up(
                 "THE CUDA GRAPH IS WRONG: its loss or gradient differs from an eager pass's by "
-                "%.2g of its size. No update has used it, and this rank goes on eagerly. Something "
-                "in the model or the criterion probably changes from one batch to the next.",
-                max(wrong),
+                f"{max(wrong):.2g} of its size. No update has used it, and this rank goes on "
+                "eagerly. Probably something in the model changes from one batch to the next."
             )
         else:
             self._is_checked = True
             logger.info("The graph equals an eager pass within %.2g, and takes over.", max(ratios))
+
+    def _give_up(self, message: str) -> None:
+        self._has_failed, self._graph = True, None
+        logger.error(message)
 
     def _norms(self, loss: Tensor) -> list[float]:
         return torch.stack([loss.abs(), *torch._foreach_norm(self._sums)]).tolist()

@@ -66,6 +66,9 @@ class ShardedGradient:
         """
         master = self._master
         total, self._shard_sum = self._shard_sum if self._offload else master.grad, None
+        if total is None and grad is not None and stays and self._offload:
+            # It may be the computing stream's memory, which would be reused during its download.
+            grad = grad.clone()
         if grad is not None:
             total = grad.view_as(master) if total is None else total.add_(grad.view_as(master))
         if average and self._offload and master.grad is not None:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from fsdp_mt import devices
 from fsdp_mt.errors import ShardingError
-from fsdp_mt.modules import is_in_mode
+from fsdp_mt.modules import QuickModes
 from fsdp_mt.optim.norm import squared_norm
 from fsdp_mt.sharding import collectives, ownership
 from fsdp_mt.sharding.groups import split_group
@@ -27,7 +27,7 @@ from fsdp_mt.sharding.states import Event
 from fsdp_mt.sharding.tree import Tree
 
 
-class FullyShardedDataParallel(FairscaleFsdp):
+class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
     """fairscale's FSDP for CPU and CUDA ranks, with gradients that equal one plain process's.
 
     It takes fairscale's arguments. What differs:
@@ -136,10 +136,6 @@ class FullyShardedDataParallel(FairscaleFsdp):
         if self.clear_autocast_cache:
             torch.clear_autocast_cache()
         return output
-
-    def train(self, mode: bool = True) -> "FullyShardedDataParallel":
-        """Trainers call this for every batch."""
-        return self if is_in_mode(self, mode) else super().train(mode)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
