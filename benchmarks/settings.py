@@ -50,10 +50,11 @@ SETTINGS = {
 }
 
 # Flags with which fsdp-mt runs as a further system. Its plain run has `--keep-on-device none`.
-_GRAPHS = ("--cuda-graph", "--cuda-graph --compile-layers")
+# The two settings with compiled layers have one shape, so the second finds its kernels cached.
+_GRAPH, _COMPILED = "--cuda-graph", "--cuda-graph --compile-layers"
 VARIANTS: dict[str, tuple[str, ...]] = {
-    "big": _GRAPHS,
-    "big-no-recomputation": _GRAPHS,
-    "big-4096-no-recomputation": _GRAPHS,
+    "big": (_COMPILED,),
+    "big-no-recomputation": (_GRAPH, _COMPILED),
+    "big-4096-no-recomputation": (_GRAPH,),
     "offload": ("--keep-on-device shards", "--keep-on-device whole"),
 }

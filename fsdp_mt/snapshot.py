@@ -17,6 +17,9 @@ class Constant:
     """Marks a value that never changes and needs no gradient, so that nobody looks inside it."""
 
 
+_FLAT = (torch.Tensor, Constant, *_ATOMS)
+
+
 class Snapshot:
     """The present state of a value, apart from its tensors, of which it keeps no reference.
 
@@ -39,6 +42,33 @@ class Snapshot:
     def rebuild(self, tensors: Sequence[torch.Tensor]) -> Any:
         """A fresh copy of the value as it was, holding these tensors in place of its own."""
         return _Builder(self._stream, [*tensors, *reversed(self._shared)]).load()
+
+
+class Arguments:
+    """A `Snapshot` of a call's arguments, which spares flat ones the walk by pickle."""
+
+    def __init__(self, snapshot: Snapshot | None, template: list[Any]) -> None:
+        self._snapshot = snapshot
+        self._template = template  # a flat call's, with a tensor's number in a tuple for it
+
+    @classmethod
+    def take(
+        cls, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple["Arguments", list[torch.Tensor]]:
+        if kwargs or not all(isinstance(value, _FLAT) for value in args):
+            snapshot, tensors = Snapshot.take((args, kwargs))
+            return cls(snapshot, []), tensors
+        numbers: dict[torch.Tensor, int] = {}
+        template = [
+            (numbers.setdefault(x, len(numbers)),) if isinstance(x, torch.Tensor) else x
+            for x in args
+        ]
+        return cls(None, template), list(numbers)
+
+    def rebuild(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
+        if self._snapshot is not None:
+            return self._snapshot.rebuild(tensors)
+        return [tensors[x[0]] if x.__class__ is tuple else x for x in self._template], {}
 
 
 def tensors_in(*values: Any) -> list[torch.Tensor]:

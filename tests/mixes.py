@@ -4,6 +4,8 @@ The reference is the stock model, criterion and Adam in one plain process. Nothi
 this module imports the plugin, so that it can run there.
 """
 
+import contextlib
+import copy
 import hashlib
 import random
 import re
@@ -11,6 +13,7 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -63,6 +66,9 @@ class Mix:
     keep: str = "none"
     graph: bool = False
     compiled: bool = False
+    deterministic: bool = False
+    overflows: bool = False  # in an update before the first, which fp16 must drop
+    resumed_keep: str | None = None  # with which the last update is also taken, after a resume
 
     @classmethod
     def draw(cls, seed, **fixed):
@@ -84,8 +90,11 @@ class Mix:
         if (drawn | fixed)["our_model"] and rng.random() < 0.5:
             drawn |= {"row_width": rng.choice([8, 16, 128]), "longest": rng.choice([8, 40, 300])}
         drawn["keep"] = rng.choice(["none", "shards", "whole"])
+        drawn["resumed_keep"] = rng.choice([None] * 9 + ["none", "shards", "whole"])
+        drawn["deterministic"] = rng.random() < 0.2
+        drawn["overflows"] = fixed.get("precision") == "fp16"
         mix = cls(seed, **drawn | fixed)
-        if mix.our_model and rng.random() < 0.3 and "graph" not in fixed:
+        if mix.our_model and rng.random() < 0.3:
             mix = replace(mix, **GRAPHED | {"row_width": mix.row_width or 16} | fixed)
         return mix
 
@@ -288,9 +297,51 @@ def fingerprint(trainer):
 
 def sharded(mix):
     """Each update's gradients, the final weights, and counts that show what was switched on."""
+    from fsdp_mt.state.randomness import deterministic_kernels
+
+    with deterministic_kernels() if mix.deterministic else contextlib.nullcontext():
+        return _sharded(mix)
+
+
+def overflow(trainer, mix):
+    scaler = trainer.optimizer.scaler
+    scale, scaler.loss_scale = scaler.loss_scale, 2.0**30
+    assert trainer.train_step(local_batches(mix, 0)) is None
+    scaler.loss_scale = scale
+
+
+def last_update_after_a_resume(mix, state):
+    """Its gradients. `state` is rank 0's, from before that update."""
+    from fairseq_plugins.training import resume
+    from fsdp_mt.sharding.collectives import broadcast_object
+
+    trainer = build_trainer(replace(mix, keep=mix.resumed_keep, graph=False))
+    state = broadcast_object(state, trainer.group)
+    state["extra_state"]["train_iterator"] = {"epoch": 1, "iterations_in_epoch": 1}
+    resume.restore(trainer, state, Path("nowhere"), reset_meters=True)
+    repeat_forward(trainer, mix)
+    gradients = gradients_at_each_step(trainer)
+    trainer.train_step(local_batches(mix, UPDATES - 1))
+    return gradients[0]
+
+
+def repeat_forward(trainer, mix):
+    once = trainer.criterion.forward
+
+    def twice(model, sample):
+        loss, size, log = once(model, sample)
+        return loss + once(model, _reversed_sources(sample))[0], size, log
+
+    if mix.forwards == 2:
+        trainer.criterion.forward = twice
+
+
+def _sharded(mix):
     from fsdp_mt import devices
 
     trainer = build_trainer(mix)
+    if mix.overflows:
+        overflow(trainer, mix)
     units, seen = units_of(trainer.model), Counter()
     for unit in units[1:]:
 
@@ -307,17 +358,10 @@ def sharded(mix):
     if mix.our_model:
         trainer.model.encoder.register_forward_pre_hook(count_rows, with_kwargs=True)
 
-    if mix.forwards == 2:
-        once = trainer.criterion.forward
-
-        def twice(model, sample):
-            loss, size, log = once(model, sample)
-            return loss + once(model, _reversed_sources(sample))[0], size, log
-
-        trainer.criterion.forward = twice
+    repeat_forward(trainer, mix)
 
     def host_buffer(like, peer, make=devices.host_buffer):
-        seen["host gradients" if isinstance(like, torch.nn.Parameter) else "host activations"] += 1
+        seen["host activations"] += not isinstance(like, torch.nn.Parameter)
         return make(like, peer)
 
     def note_the_kept(*args, step=trainer._micro_batch):
@@ -331,7 +375,12 @@ def sharded(mix):
     gradients = gradients_at_each_step(trainer)
     with mock.patch.object(devices, "host_buffer", host_buffer):
         for update in range(UPDATES):
+            if mix.resumed_keep and update == UPDATES - 1:
+                saved = copy.deepcopy(trainer.state_dict())
             assert trainer.train_step(local_batches(mix, update)) is not None
+    if mix.resumed_keep:
+        seen["resumed gradients"] = last_update_after_a_resume(mix, saved)
+    seen["host gradients"] = sum(s.gradient._host is not None for s in trainer.layout.shards)
     seen["units"] = len(units)
     seen["graph checks"] = int(mix.graph and trainer._graphed._is_checked)
     assert not (mix.graph and trainer._graphed._has_failed)

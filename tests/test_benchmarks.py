@@ -52,13 +52,18 @@ def losses(text, setting):
 
 def test_check_gpu_runs_on_the_cpu(benchmark, tmp_path):
     parts, path = ("speed", "offload", "profile"), tmp_path / "report.md"
-    run = benchmark("check_gpu", *parts, "--settings", "base", "--variant=", "--report", path)
+    run = benchmark(
+        "check_gpu", *parts, "--settings", "big-4096-no-recomputation", "--report", path
+    )
     report = path.read_text()
     assert run.returncode == 0, report
     assert [rows(report, part)[0][0] for part in parts] == ["passed"] * 3
-    assert list(losses(report, "base")) == [US, PEER, "stock fairseq"]
-    assert list(losses(report, "offload")) == [US, PEER]
-    for setting in ("base", "offload"):  # near ln(8,000), so all are a token's, in nats
+    assert {US, PEER, f"{US} --cuda-graph"} == set(losses(report, "big-4096-no-recomputation"))
+    assert len(losses(report, "offload")) == 4
+    for setting in (
+        "big-4096-no-recomputation",
+        "offload",
+    ):  # near ln(8,000), so all are a token's, in nats
         assert all(8 < loss < 11 for loss in losses(report, setting).values())
     assert rows(report, "`aten::mm`")
 

@@ -23,6 +23,10 @@ def check(mix, ranks, stock):
         assert relative_error(actual, expected) < BOUNDS[mix.precision]
     assert relative_error(weights, expected_weights) < BOUNDS[mix.precision]
 
+    if mix.resumed_keep:
+        resumed = seen["resumed gradients"]
+        assert relative_error(resumed, expected_gradients[-1]) < BOUNDS[mix.precision]
+
     size = mix.shard_group_size or mix.ranks
     shards = [counts["shard"] for _, _, counts in results]
     assert len(set(shards)) == size

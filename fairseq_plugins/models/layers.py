@@ -136,7 +136,9 @@ class _Layer(nn.Module):
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         hidden = self.activation_fn(self.fc1(self._enter(x, self.final_layer_norm)))
-        update = self.fc2(self.activation_dropout_module(hidden))
+        if self.activation_dropout_module.p:
+            hidden = self.activation_dropout_module(hidden)
+        update = self.fc2(hidden)
         return self._leave(x, update, self.final_layer_norm, is_last=True)
 
 

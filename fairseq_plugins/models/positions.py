@@ -18,6 +18,7 @@ class LearnedPositionalEmbedding(modules.LearnedPositionalEmbedding):
 
 class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
     weights: Tensor  # a plain attribute, which follows the type and device of a buffer
+    _outgrown: tuple[Tensor, ...] = ()  # earlier tables, which a graph may still read
 
     def forward(self, input: Tensor, *args: Any, positions: Any = None, **kwargs: Any) -> Tensor:
         """With `positions`, only the length of `input`'s rows matters."""
@@ -25,7 +26,7 @@ class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
             return super().forward(input, *args, **kwargs)
         table, size = self.weights, self.padding_idx + 1 + input.size(1)
         if size > table.size(0):
-            vars(self).setdefault("_outgrown", []).append(table)  # a graph may still read it
+            self._outgrown += (table,)
             table = self.get_embedding(2 * size, self.embedding_dim, self.padding_idx)
         if (table := table.to(self._float_tensor)) is not self.weights:
             self.weights = table

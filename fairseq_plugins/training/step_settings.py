@@ -14,6 +14,7 @@ class StepSettings:
     seed: int
     dtype: torch.dtype  # of the computation
     rows: Shape | None  # the usual shape of a micro-batch, if sentences share rows
+    casts_on_host: bool  # a batch's floats, before they are uploaded
     clip_norm: float
     has_ema: bool
     empty_cache_period: int
@@ -25,6 +26,7 @@ class StepSettings:
             seed=cfg.common.seed,
             dtype=half_dtype(cfg) or torch.float32,
             rows=usual_shape(cfg.dataset.max_tokens, width) if width else None,
+            casts_on_host=cfg.common.on_cpu_convert_precision,
             clip_norm=cfg.optimization.clip_norm,
             has_ema=cfg.ema.store_ema,
             empty_cache_period=cfg.common.empty_cache_freq,

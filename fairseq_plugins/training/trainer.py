@@ -166,7 +166,12 @@ class Trainer(StockTrainer):
         if isinstance(self._dummy_batch, str):
             self._dummy_batch = sample
         sample = self._packer(sample) if self._packer else sample
+        if self._step.casts_on_host:
+            sample = self._fp_convert_sample(sample)
         return *batches.upload(sample, self.device, self._step.dtype), is_dummy
+
+    def reset_dummy_batch(self, batch: Any) -> None:
+        self._dummy_batch = self._packer(batch) if self._packer and batch != "DUMMY" else batch
 
     def _prepare_sample(self, sample: Any, is_dummy: bool = False) -> tuple[Any, bool]:
         """For fairseq's `valid_step`."""

@@ -14,7 +14,7 @@ from fsdp_mt.checkpoint_activations.offload import HostInputs
 from fsdp_mt.checkpoint_activations.selective import KeptProducts
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.errors import ReplayError
-from fsdp_mt.snapshot import Snapshot
+from fsdp_mt.snapshot import Arguments
 
 _NOTHING = contextlib.nullcontext()
 
@@ -42,7 +42,7 @@ class RepeatableCall:
     def run(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], offload: bool
     ) -> Any:
-        self._arguments, inputs = Snapshot.take((args, kwargs))
+        self._arguments, inputs = Arguments.take(args, kwargs)
         self._surroundings = Surroundings(module, inputs)
         versions = [tensor._version for tensor in inputs]
         host = HostInputs() if offload else None

@@ -195,9 +195,9 @@ class Unit:
 
     def release(self) -> None:
         """Take the gathered parameters from the modules, and free those that aren't kept."""
-        self._is_bound = False
-        for shard in self.wrapper._shards:
+        for shard in self.wrapper._shards if self._is_bound else ():
             shard.unbind()
+        self._is_bound = False
         if self._is_gathered and not self._stays_gathered and self.tree.keeps != "whole":
             self._is_gathered = False
             self.tree.retire(self)
