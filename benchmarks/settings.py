@@ -46,6 +46,7 @@ SETTINGS = {
     "big": Setting(BIG, 32_000, 16_384),
     "big-no-recomputation": Setting(BIG, 32_000, 16_384, recompute=False),
     "big-4096-no-recomputation": Setting(BIG, 32_000, 4096, recompute=False),
+    "base-offload": Setting(BASE, 8_000, 512, offload=True, update_freq=4),
     "offload": Setting(DEEP, 8_000, 4096, offload=True, update_freq=4, schedule=_FEW),
 }
 
@@ -56,5 +57,6 @@ VARIANTS: dict[str, tuple[str, ...]] = {
     "big": (_COMPILED,),
     "big-no-recomputation": (_GRAPH, _COMPILED),
     "big-4096-no-recomputation": (_GRAPH,),
+    "base-offload": ("--keep-on-device whole",),
     "offload": ("--keep-on-device shards", "--keep-on-device whole"),
 }

@@ -26,7 +26,8 @@ def attention_weights(
     query: torch.Tensor, key: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """How much each query attends to each key: (batch, heads, queries, keys)."""
-    scores = widen(query) @ widen(key).transpose(-1, -2)
+    # matmul would copy the keys anyway, and much more slowly once they are transposed.
+    scores = widen(query) @ widen(key).contiguous().transpose(-1, -2)
     scale = query.size(-1) ** -0.5
     if scores.is_cpu and scores.itemsize == 2 and scores.size(-1) < _SHORT_ROW:
         bias = None if bias is None else bias.movedim(-1, 0).contiguous()
