@@ -17,7 +17,7 @@ class LearnedPositionalEmbedding(modules.LearnedPositionalEmbedding):
 
 
 class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
-    weights: Tensor  # a plain attribute, which follows the type and device of a buffer
+    weights: Any  # None until it is needed, or a table that follows a buffer's type and device
     _outgrown: tuple[Tensor, ...] = ()  # earlier tables, which a graph may still read
 
     def forward(self, input: Tensor, *args: Any, positions: Any = None, **kwargs: Any) -> Tensor:
@@ -25,7 +25,7 @@ class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
         if positions is None:
             return super().forward(input, *args, **kwargs)
         table, size = self.weights, self.padding_idx + 1 + input.size(1)
-        if size > table.size(0):
+        if table is None or size > table.size(0):
             self._outgrown += (table,)
             table = self.get_embedding(2 * size, self.embedding_dim, self.padding_idx)
         if (table := table.to(self._float_tensor)) is not self.weights:
