@@ -5,13 +5,11 @@ import functools
 import logging
 import math
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from fairseq import utils
-from fairseq.checkpoint_utils import prune_state_dict
 from fairseq.data.iterators import EpochBatchIterator
 from fairseq.logging import metrics
 from fairseq.optim import FP16Optimizer
@@ -20,12 +18,12 @@ from fairseq.trainer import Trainer as StockTrainer
 from fairseq_plugins.models.compiling import compile_model
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
-from fairseq_plugins.training import batches, optimizer_state, resume, saving, signals
+from fairseq_plugins.training import batches, saving, signals
 from fairseq_plugins.training.best_metric import check_best_metric
-from fairseq_plugins.training.capture import capture
 from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.logged import read_tensors, takes_numbers
 from fairseq_plugins.training.memory import MemoryPeaks
+from fairseq_plugins.training.named_state import NamedStateTrainer
 from fairseq_plugins.training.savers import apply_fsdp_options, fsdp_options
 from fairseq_plugins.training.scores import ValidationScores
 from fairseq_plugins.training.step_settings import StepSettings
@@ -34,7 +32,6 @@ from fairseq_plugins.training.worker_state import keep_state_from_workers
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.sharding import collectives
-from fsdp_mt.sharding.layout import Layout
 from fsdp_mt.state.randomness import seed_micro_batch
 
 logger = logging.getLogger(__name__)
@@ -51,8 +48,8 @@ class _Sums(NamedTuple):
     work: np.ndarray  # see `Utilization.count`
 
 
-class Trainer(StockTrainer):
-    """fairseq's trainer with a step that counts every real batch, and state keyed by name."""
+class Trainer(NamedStateTrainer):
+    """fairseq's trainer with a step that counts every real batch, and seldom waits."""
 
     _dummy_batch: Any
 
@@ -76,7 +73,6 @@ class Trainer(StockTrainer):
         self._utilization = Utilization()
         self._iterators: dict[str, Any] = {}
         self._was_signalled = False  # on any rank
-        self._has_unsaved_validation = False
         self._memory = MemoryPeaks()
         keep_state_from_workers(self)
         self._scores: ValidationScores | None = None
@@ -361,55 +357,6 @@ class Trainer(StockTrainer):
                 last.dataloader._iterator = None
             last._cur_epoch_itr = None
         return iterator
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        return Layout(self.get_model())
-
-    @property
-    def group(self) -> Any:
-        is_alone = self.data_parallel_world_size == 1
-        return collectives.SingleProcess() if is_alone else self.data_parallel_process_group
-
-    def consolidate_optimizer(self) -> None:
-        """`state_dict` does that."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.checkpoint_state(gather=True)
-
-    def checkpoint_state(self, gather: bool) -> dict[str, Any]:
-        """What the trainer puts into a checkpoint. Under FSDP, every rank must call it.
-
-        Args:
-            gather: whether rank 0 gets whole tensors, or each rank a `Slice` of a sharded one.
-        """
-        self._has_unsaved_validation = False
-        return capture(self, gather)
-
-    def _weights(self, gather: bool) -> dict[str, Any]:
-        weights, masters = self.get_model().state_dict(), optimizer_state.masters(self)
-        for name, entry in self.layout.entries.items():
-            weights[name] = masters.get(entry.name, weights[entry.name])
-        return weights
-
-    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
-        path = Path(filename)
-        if not path.exists():
-            return None
-        return resume.restore(self, resume.read_together(path, self.group), path, *args, **kwargs)
-
-    def upgraded(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Stored weights as this version of the model has them, pruned if its options say so."""
-        self.get_model().upgrade_state_dict(weights)
-        return prune_state_dict(weights, self.cfg.model)
-
-    def weight_shapes(self) -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in self.get_model().state_dict().items()}
-
-    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        self.get_model().load_state_dict(weights, strict=True)
-        for name, master in optimizer_state.masters(self).items():
-            master.copy_(weights[name])
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
