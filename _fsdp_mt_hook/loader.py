@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from _fsdp_mt_hook import mends
+from _fsdp_mt_hook import compat
 
 # These use dataclass instances as field defaults, which Python 3.11+ refuses if they have no hash.
 _NEED_HASHABLE_CONFIGS = {
@@ -17,11 +17,11 @@ _NEED_HASHABLE_CONFIGS = {
 }
 
 _AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
-    "fairseq.dataclass.initialize": mends.add_fsdp_node,
-    "fairseq.distributed.utils": mends.load_plugin_before_launch,
-    "hydra._internal.hydra": mends.offer_recipes,
-    "hydra._internal.utils": mends.report_real_cause,
-    "hydra.core.plugins": mends.scan_plugins_by_import,
+    "fairseq.dataclass.initialize": compat.add_fsdp_node,
+    "fairseq.distributed.utils": compat.load_plugin_before_launch,
+    "hydra._internal.hydra": compat.offer_recipes,
+    "hydra._internal.utils": compat.report_real_cause,
+    "hydra.core.plugins": compat.scan_plugins_by_import,
 }
 
 

@@ -16,7 +16,7 @@ from benchmarks import workload
 from benchmarks.fairseq_ranks import fairseq_train
 from benchmarks.jobs import Job
 from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf, parse_args_and_arch
-from fairseq_plugins.planner import make_plan
+from fairseq_plugins.planning.planner import make_plan
 
 UPDATES, LENGTH = 3, 20
 _OFFLOAD = "--update-freq 2 --recompute-policy all --cpu-offload"

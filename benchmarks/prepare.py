@@ -22,8 +22,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
-from fsdp_mt.corpus.readers.layout import Layout
-from fsdp_mt.corpus.sources import find_corpora
+from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.sources import find_corpora
 
 SMALL, COMPARED, LARGE, VALID = 200_000, 500_000, 2_000_000, 1000
 CORES = len(os.sched_getaffinity(0))

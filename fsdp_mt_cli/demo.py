@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from fsdp_mt.corpus.folder import MANIFEST, prepared_pairs, raw_files
-from fsdp_mt.corpus.options import Filters, Vocabulary
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.parallel import ParallelText
+from fsdp_mt.corpus.preparation.prepare_options import Filters, Vocabulary
+from fsdp_mt.corpus.readers.parallel import ParallelText
 from fsdp_mt.errors import TrainingError
 from fsdp_mt_cli.evaluate import evaluate, table
 
@@ -66,8 +66,8 @@ def _say(text: str) -> None:
 
 def _prepare(data: Path) -> None:
     from fsdp_mt.corpus import phrases
-    from fsdp_mt.corpus.prepare import prepare
-    from fsdp_mt.corpus.readers.layout import Layout
+    from fsdp_mt.corpus.preparation.build_folder import prepare
+    from fsdp_mt.corpus.readers.columns import Layout
 
     pairs = [Pair(phrases.SOURCE, target) for target in phrases.TARGETS]
     with tempfile.TemporaryDirectory() as text:

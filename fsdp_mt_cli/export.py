@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise OptionError(f"{out} exists already. Choose another --out.")
-    from fairseq_plugins.exporting import export
-    from fairseq_plugins.exporting.averaging import choose_checkpoints
+    from fairseq_plugins.conversion.exporting import export
+    from fairseq_plugins.conversion.exporting.averaging import choose_checkpoints
 
     paths = choose_checkpoints(args.models, args.last)
     print("Averaging" if paths[1:] else "Exporting", *paths, flush=True)

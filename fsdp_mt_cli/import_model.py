@@ -41,8 +41,8 @@ def run(args: argparse.Namespace) -> None:
         raise OptionError(f"{out} exists already. Choose another --out.")
     if len(args.dict) > 2:
         raise OptionError("--dict takes one dictionary, or the source's and then the target's.")
-    from fairseq_plugins.importing import import_model
-    from fairseq_plugins.importing.stock_files import Companions
+    from fairseq_plugins.conversion.importing import import_model
+    from fairseq_plugins.conversion.importing.fairseq_files import Companions
 
     given = Companions(args.dict, args.spm, args.langs)
     print(*import_model(args.source, out, given, args.trust_checkpoint), sep="\n")

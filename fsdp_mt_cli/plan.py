@@ -4,12 +4,12 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from fsdp_mt.planning.run import USUAL_LENGTH
+from fsdp_mt.planning.run_description import USUAL_LENGTH
 from fsdp_mt_cli import train
 from fsdp_mt_cli.arguments import positive
 
 if TYPE_CHECKING:
-    from fairseq_plugins.planner import Plan
+    from fairseq_plugins.planning.planner import Plan
 
 _PARTS = (
     "parameters",
@@ -50,8 +50,8 @@ def _bytes(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     recipe = train.find_recipe(args.recipe)
-    from fairseq_plugins.planner import make_plan
-    from fairseq_plugins.recipes import compose_recipe
+    from fairseq_plugins.config.recipes import compose_recipe
+    from fairseq_plugins.planning.planner import make_plan
 
     limits = (args.ranks, args.device_memory, args.host_memory)
     plan = make_plan(compose_recipe(recipe, args.overrides), *limits, args.vocab_size, args.length)

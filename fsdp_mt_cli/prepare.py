@@ -6,7 +6,7 @@ import math
 import signal
 from pathlib import Path
 
-from fsdp_mt.corpus.options import REASONS, Fate, Filters, Vocabulary
+from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, Filters, Vocabulary
 from fsdp_mt_cli.arguments import positive
 from fsdp_mt_cli.preview import PATH_HELP, add_layout, layout_of
 
@@ -99,14 +99,14 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_mt.corpus.prepare import prepare
-    from fsdp_mt.corpus.report import as_text
+    from fsdp_mt.corpus.preparation.build_folder import prepare
+    from fsdp_mt.corpus.preparation.report import as_text
 
     base = None
     if args.spm and (args.spm.is_dir() or args.spm.suffix == ".pt"):
         args.model, args.spm = args.spm, None
     if args.model:
-        from fairseq_plugins.finetuning.base import vocabulary_of_model
+        from fairseq_plugins.finetuning.base_model import vocabulary_of_model
 
         base = vocabulary_of_model(args.model, args.trust_checkpoint)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fsdp_mt.corpus.pairs import parse_pairs
 
 if TYPE_CHECKING:
-    from fsdp_mt.corpus.readers.layout import Layout
+    from fsdp_mt.corpus.readers.columns import Layout
 
 PATH_HELP = (
     "a TSV, CSV, JSON Lines or TMX file; a prefix, like train for train.en and train.de; or "
@@ -48,14 +48,14 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
 
 
 def layout_of(args: argparse.Namespace) -> "Layout":
-    from fsdp_mt.corpus.readers.layout import Layout, parse_columns
+    from fsdp_mt.corpus.readers.columns import Layout, parse_columns
 
     columns = parse_columns(args.columns) if args.columns else {}
     return Layout(parse_pairs(args.pairs), columns, args.quotes)
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_mt.corpus.sources import find_corpora
+    from fsdp_mt.corpus.readers.sources import find_corpora
 
     for pair, (corpus,) in find_corpora([args.path], layout_of(args)).items():
         for texts in itertools.islice(corpus, args.limit or None):

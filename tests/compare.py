@@ -35,7 +35,7 @@ def learnt(weights):
 
 def stored(path):
     """The tensors that training changes, from a checkpoint of either kind or its save directory."""
-    from fairseq_plugins.checkpoint_files import read_checkpoint
+    from fairseq_plugins.checkpoints.reading import read_checkpoint
 
     state = read_checkpoint(path / "checkpoint_last.pt" if path.is_dir() else path)
     return {

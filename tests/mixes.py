@@ -297,7 +297,7 @@ def fingerprint(trainer):
 
 def sharded(mix):
     """Each update's gradients, the final weights, and counts that show what was switched on."""
-    from fsdp_mt.state.randomness import deterministic_kernels
+    from fsdp_mt.randomness import deterministic_kernels
 
     with deterministic_kernels() if mix.deterministic else contextlib.nullcontext():
         return _sharded(mix)
@@ -312,8 +312,8 @@ def overflow(trainer, mix):
 
 def last_update_after_a_resume(mix, state):
     """Its gradients. `state` is rank 0's, from before that update."""
-    from fairseq_plugins.training import resume
-    from fsdp_mt.sharding.collectives import broadcast_object
+    from fairseq_plugins.training.persistence import resume
+    from fsdp_mt.distributed.collectives import broadcast_object
 
     trainer = build_trainer(replace(mix, keep=mix.resumed_keep, graph=False))
     state = broadcast_object(state, trainer.group)

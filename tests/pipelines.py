@@ -68,7 +68,7 @@ def build_trainer(case, flags):
     )
     from fairseq import trainer
 
-    from fairseq_plugins.training.pipeline_options import is_pipelined, take_devices
+    from fairseq_plugins.config.pipeline_options import is_pipelined, take_devices
 
     if is_pipelined(cfg):
         cfg.distributed_training.device_id = take_devices(cfg, rank)

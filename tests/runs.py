@@ -119,8 +119,10 @@ def train(command):
     cfg = parse(f"{command} --distributed-world-size {size} --distributed-rank {rank}")
     main = train.main
     if cfg.common.user_dir:
-        sys.modules["fairseq_plugins.training.checks"].check_run(cfg)
-        main = functools.partial(sys.modules["fairseq_plugins.training.run"].run_training, main)
+        sys.modules["fairseq_plugins.config.checks"].check_run(cfg)
+        main = functools.partial(
+            sys.modules["fairseq_plugins.launch.training_run"].run_training, main
+        )
     else:
         for function in (checkpoint_utils.save_checkpoint, train.should_stop_early):
             vars(function).pop("best", None)

@@ -102,7 +102,10 @@ def test_a_failed_part_keeps_what_it_had_and_later_parts_run(monkeypatch, tmp_pa
 
 
 def test_a_rank_that_never_answers_is_given_up():
-    with Job(1, serve, None, timeout=0) as job, pytest.raises(JobError, match="not answered"):
+    with (
+        Job(1, serve, None, timeout=0) as job,
+        pytest.raises(JobError, match="not answered"),
+    ):
         job.receive()
 
 

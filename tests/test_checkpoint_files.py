@@ -9,7 +9,7 @@ import pytest
 import torch
 from fairseq import checkpoint_utils
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoints.reading import read_checkpoint
 from fsdp_mt.errors import CheckpointError
 from tests.commands import REPO
 from tests.compare import assert_same_updates, learnt, load, stored

@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fairseq_plugins.training import host_threads, run
-from fsdp_mt import cores
-from fsdp_mt.cores import RankCpus, choose_share, read_rank_cpus, users_setting
+from fairseq_plugins.launch import host_threads, training_run
+from fsdp_mt.host import cores
+from fsdp_mt.host.cores import RankCpus, choose_share, read_rank_cpus, users_setting
 from tests.runs import OURS, PLUGIN, SAVERS, flags, parse
 
 GPU = SimpleNamespace(pci_domain_id=0, pci_bus_id=0xDC, pci_device_id=0)
@@ -126,11 +126,11 @@ def threads_in_a_run(command, environ):
         mock.patch.multiple(
             torch.cuda, current_device=lambda: 0, get_device_properties=lambda *_: GPU
         ),
-        mock.patch.object(run, "uses_cuda", return_value=True),
+        mock.patch.object(training_run, "uses_cuda", return_value=True),
         mock.patch.object(cores, "read_rank_cpus", return_value=own),
         mock.patch.object(os, "sched_setaffinity") as bind,
     ):
-        run.run_training(lambda _: seen.append(torch.get_num_threads()), parse(command))
+        training_run.run_training(lambda _: seen.append(torch.get_num_threads()), parse(command))
     masks = [call.args[1] for call in bind.call_args_list]
     assert masks in ([], [node, seen[0][0]])
     assert placement() == seen[0]

@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
-from fairseq_plugins.exporting.averaging import choose_checkpoints
-from fairseq_plugins.exporting.source import describe
-from fairseq_plugins.tasks.config import to_stock_args
+from fairseq_plugins.checkpoints.reading import read_checkpoint
+from fairseq_plugins.conversion.exporting.averaging import choose_checkpoints
+from fairseq_plugins.conversion.exporting.description import describe
+from fairseq_plugins.tasks.task_options import to_stock_args
 from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
@@ -130,7 +130,7 @@ def test_int8_is_smaller_and_near(model, lines, tmp_path):
 
 
 def test_a_refused_int8_export_names_the_kernels_that_overflow(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("fsdp_mt.interop.ct2_writer._INT8_TOLERANCE", 0)
+    monkeypatch.setattr("fsdp_mt.interop.ctranslate2.ct2_writer._INT8_TOLERANCE", 0)
     with pytest.raises(SystemExit, match=r"(?s)failed its check.*CT2_USE_MKL=1"):
         export(tmp_path / "out", "ctranslate2", model, "--int8")
     assert not list(tmp_path.iterdir())
@@ -203,7 +203,7 @@ def test_a_wrong_export_fails_its_check_and_leaves_nothing(arguments, model, tmp
         source = describe(*args)
         return dataclasses.replace(source, options=source.options | {"no_scale_embedding": True})
 
-    monkeypatch.setattr("fairseq_plugins.exporting.describe", describe_wrongly)
+    monkeypatch.setattr("fairseq_plugins.conversion.exporting.describe", describe_wrongly)
     kind, *more = arguments.split()
     with pytest.raises(SystemExit, match="Nothing was written, as the export failed its check"):
         export(tmp_path / "out", kind, model, *more)

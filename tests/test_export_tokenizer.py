@@ -7,8 +7,8 @@ import sentencepiece
 
 from fsdp_mt.corpus import phrases
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.interop.hf_tokenizer import Pieces, build_tokenizer
-from fsdp_mt.interop.source import EOS, SPECIALS, Framing
+from fsdp_mt.interop.hf.hf_tokenizer import Pieces, build_tokenizer
+from fsdp_mt.interop.trained_model import EOS, SPECIALS, Framing
 
 LANGUAGES = ["__zh_Hans__", "__pt_BR__"]
 ODD_LINES = [

@@ -8,10 +8,10 @@ import torch
 from fairseq.data import Dictionary
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoints.reading import read_checkpoint
 from fairseq_plugins.checkpoints.stored_config import stored_options
-from fairseq_plugins.recipes import compose_recipe
-from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.config.checks import check_run
+from fairseq_plugins.config.recipes import compose_recipe
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import DataError, OptionError

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fsdp_mt.distributed import collectives
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
-from fsdp_mt.sharding import collectives
 from tests import mixes
 from tests.compare import assert_same_bits, assert_same_updates, load, relative_error
 from tests.mixes import Mix

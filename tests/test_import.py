@@ -10,14 +10,14 @@ import transformers
 from fairseq import checkpoint_utils, tasks
 from safetensors.torch import load_file, save_file
 
-from fairseq_plugins.checkpoint_files import find_checkpoint, read_checkpoint
-from fairseq_plugins.decoding import Job
-from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.checkpoints.reading import find_checkpoint, read_checkpoint
+from fairseq_plugins.config.checks import check_run
+from fairseq_plugins.inference.decoding import DecodingJob
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
-from fsdp_mt.interop.source import SPECIALS
+from fsdp_mt.interop.trained_model import SPECIALS
 from fsdp_mt_cli.main import main
 from tests import exports, published
 from tests.commands import run
@@ -41,7 +41,7 @@ def refusal(command):
 def decode(translator, pair, text):
     """The source's ids and the greedy output, as `translate` makes them."""
     search = {"beam": 1, "max_len_b": LONGEST}
-    job = Job(translator.task(Pair(*pair)), [text], translator._model, search)
+    job = DecodingJob(translator.task(Pair(*pair)), [text], translator._model, search)
     source = job._dataset.collater([job._dataset[0]])["net_input"]["src_tokens"]
     (found,) = job.decode(next(job.batches()), translator._model, torch.device("cpu")).values()
     return source, found

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from fsdp_mt.distributed import collectives
 from fsdp_mt.errors import ShardingError
-from fsdp_mt.sharding import FullyShardedDataParallel, collectives, lockstep
+from fsdp_mt.sharding import FullyShardedDataParallel, lockstep
 from tests.ranks import rank_and_size
 
 LAYER_BYTES = 4 * (6 * 6 + 6)

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fairseq_plugins.training import launch
+from fairseq_plugins.launch import ranks
 from fsdp_mt.errors import OptionError
 from tests import slurm
 from tests.commands import BIN, REPO, run
@@ -186,10 +186,10 @@ def places(data, tmp_path, monkeypatch):
             mock.patch.dict(os.environ, variables),
             mock.patch.multiple(torch.cuda, is_available=lambda: gpus, device_count=lambda: gpus),
             mock.patch.object(torch.multiprocessing, "spawn", spawn),
-            mock.patch.object(launch.multiprocessing, "set_start_method"),
-            mock.patch.object(launch, "_stock_distributed_main", start_rank),
+            mock.patch.object(ranks.multiprocessing, "set_start_method"),
+            mock.patch.object(ranks, "_stock_distributed_main", start_rank),
         ):
-            launch.launch(cfg, lambda cfg: found.append("alone"))
+            ranks.launch(cfg, lambda cfg: found.append("alone"))
         return found
 
     return find
@@ -235,15 +235,15 @@ def test_slurm_tasks_without_a_port_are_told_that_they_run_alone(places, caplog)
 DEVICE_UNDER_TORCHRUN = """
 import sys
 from pathlib import Path
-from fairseq_plugins.recipes import compose_recipe
-from fairseq_plugins.training import launch
+from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch import ranks
 from fairseq.dataclass import utils
 from tests.runs import PLUGIN, parse_flags
 
-launch._stock_distributed_main = lambda device, *rest: print("device", repr(device))
-launch.launch(compose_recipe(Path(sys.argv[1]), ["common.cpu=true"]), print)
+ranks._stock_distributed_main = lambda device, *rest: print("device", repr(device))
+ranks.launch(compose_recipe(Path(sys.argv[1]), ["common.cpu=true"]), print)
 flags = parse_flags(f"nowhere {PLUGIN} --arch transformer --cpu")
-launch.launch(utils.convert_namespace_to_omegaconf(flags), print)
+ranks.launch(utils.convert_namespace_to_omegaconf(flags), print)
 """
 
 

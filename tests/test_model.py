@@ -165,7 +165,7 @@ def products(options, sample):
 
 def packed(sample, rows=None):
     """The sample as the trainer hands it to the task."""
-    from fairseq_plugins.training.batches import Packer, upload
+    from fairseq_plugins.training.uploading import Packer, upload
 
     cpu = torch.device("cpu")
     return upload(Packer(1, cpu, rows)(sample), cpu, torch.float32)[0]

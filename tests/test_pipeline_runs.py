@@ -9,11 +9,11 @@ import torch
 from fairseq import trainer as fairseq_trainer
 from omegaconf import OmegaConf
 
+from fairseq_plugins.config.checks import check_run
+from fairseq_plugins.config.pipeline_options import pipeline_options
+from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch import ranks
 from fairseq_plugins.patches.trainer_choice import StockTrainer
-from fairseq_plugins.recipes import compose_recipe
-from fairseq_plugins.training import launch
-from fairseq_plugins.training.checks import check_run
-from fairseq_plugins.training.pipeline_options import pipeline_options
 from fsdp_mt.errors import OptionError
 from tests.commands import REPO, run
 from tests.compare import assert_same_updates, learnt, load
@@ -145,7 +145,7 @@ def test_fairseqs_own_pipeline_keeps_fairseqs_own_trainer(data, tmp_path):
     built = fairseq_trainer.Trainer(cfg, toy_task(), torch.nn.Linear(1, 1), torch.nn.Identity())
     assert type(built) is StockTrainer
     with pytest.raises(ValueError, match="--pipeline-devices is currently required"):
-        launch.launch_training(cfg, print)  # fairseq's own set-up says that
+        ranks.launch_training(cfg, print)  # fairseq's own set-up says that
 
 
 def ranks_on_gpus(command, gpus, monkeypatch):
@@ -168,9 +168,9 @@ def ranks_on_gpus(command, gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.multiprocessing, "spawn", spawn)
-    monkeypatch.setattr(launch.multiprocessing, "set_start_method", mock.Mock())
-    monkeypatch.setattr(launch, "_stock_distributed_main", start_rank)
-    launch.launch_training(cfg, print)
+    monkeypatch.setattr(ranks.multiprocessing, "set_start_method", mock.Mock())
+    monkeypatch.setattr(ranks, "_stock_distributed_main", start_rank)
+    ranks.launch_training(cfg, print)
     return found
 
 

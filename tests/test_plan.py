@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from fairseq_plugins.planner import make_plan, warn_if_too_large
-from fairseq_plugins.recipes import compose_recipe
+from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.planning.planner import make_plan, warn_if_too_large
 from fsdp_mt.nn.packing import Packing
 from fsdp_mt.planning import machine
-from fsdp_mt.planning.memory import saved_by_layer
+from fsdp_mt.planning.memory_model import saved_by_layer
 from fsdp_mt_cli.main import main
 from tests.commands import REPO
 from tests.mixes import toy_task

@@ -13,13 +13,14 @@ from fairseq import tasks
 from fairseq.data import Dictionary, data_utils, indexed_dataset
 from fairseq.options import get_training_parser, parse_args_and_arch
 
-from fsdp_mt.corpus import batches, phrases
+from fsdp_mt.corpus import phrases
 from fsdp_mt.corpus.folder import binarized_pairs, prepared_pairs, raw_files
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.parallel import ParallelText
-from fsdp_mt.corpus.sampling import quotas
+from fsdp_mt.corpus.preparation import pair_batches
+from fsdp_mt.corpus.preparation.sampling import quotas
+from fsdp_mt.corpus.readers.parallel import ParallelText
+from fsdp_mt.corpus.readers.text import read_lines
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.corpus.text import read_lines
 from fsdp_mt.errors import DataError
 from fsdp_mt_cli.main import main
 
@@ -326,7 +327,7 @@ def test_a_users_model_gives_the_bytes_that_fairseq_writes(tmp_path, capsys):
 def test_neither_workers_nor_batches_change_a_byte(corpus, tmp_path, monkeypatch):
     options = ["--pairs=en-de,en-fr", f"--test={corpus}/test", "--sample-size=200"]
     prepare(corpus, *options, "--workers=1", f"--out={tmp_path}/one")
-    monkeypatch.setattr(batches, "_PAIRS", 7)
+    monkeypatch.setattr(pair_batches, "_PAIRS", 7)
     prepare(corpus, *options, "--workers=2", f"--out={tmp_path}/two")
     assert contents(tmp_path / "one") == contents(tmp_path / "two") != {}
 

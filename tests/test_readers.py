@@ -14,9 +14,9 @@ import pytest
 from backports import zstd
 
 from fsdp_mt.corpus.pairs import parse_pairs
-from fsdp_mt.corpus.readers.layout import Layout
-from fsdp_mt.corpus.sources import find_corpora
-from fsdp_mt.corpus.text import LONGEST_LINE, decode_lines
+from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.sources import find_corpora
+from fsdp_mt.corpus.readers.text import LONGEST_LINE, decode_lines
 from fsdp_mt_cli.main import main
 from tests.commands import run
 
@@ -322,5 +322,6 @@ def test_xml_entities_are_neither_expanded_nor_fetched(value, preview):
 
 
 def test_reading_and_preparing_import_neither_torch_nor_fairseq():
-    code = 'import sys, fsdp_mt.corpus.prepare; print({"torch", "fairseq"} & set(sys.modules))'
+    module = "fsdp_mt.corpus.preparation.build_folder"
+    code = f'import sys, {module}; print({{"torch", "fairseq"}} & set(sys.modules))'
     assert run(f"python -c '{code}'").stdout == "set()\n"

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from fairseq_plugins.recipes import compose_recipe
-from fairseq_plugins.training.checks import check_run
-from fairseq_plugins.training.run import run_training
+from fairseq_plugins.config.checks import check_run
+from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch.training_run import run_training
 from fsdp_mt.errors import OptionError
 from tests.commands import REPO, last_line, run
 from tests.compare import load

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairseq_plugins.training.checks import check_run
+from fairseq_plugins.config.checks import check_run
 from fsdp_mt.errors import OptionError
 from tests.commands import REPO, last_line, run
 from tests.runs import OURS, PLUGIN, SAVERS, flags, parse, refusal, train

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from fairseq_plugins.checkpoint_files import read_checkpoint
+from fairseq_plugins.checkpoints.reading import read_checkpoint
 from tests.compare import assert_same_bits
 from tests.ranks import rank_and_size
 from tests.runs import (
@@ -126,7 +126,7 @@ def read_only(folder):
 
 def train_with_trouble(command, trouble, folder, rank):
     """The trouble comes to one rank when the run is under way, as the files are written."""
-    from fairseq_plugins.training import saving
+    from fairseq_plugins.training.persistence import saving
 
     write = saving.write_checkpoint
 
@@ -165,7 +165,7 @@ def contents(folder):
 
 
 def test_a_read_only_folder_is_refused_before_training():
-    from fairseq_plugins.training.checks import check_run
+    from fairseq_plugins.config.checks import check_run
 
     with tempfile.TemporaryDirectory() as folder:
         cfg = parse(flags(folder, folder, *EVERY_UPDATE))
@@ -175,7 +175,7 @@ def test_a_read_only_folder_is_refused_before_training():
 
 def train_past_a_slow_write(command):
     """The first checkpoint's files are held back until a later update has changed the model."""
-    from fairseq_plugins.training import saving
+    from fairseq_plugins.training.persistence import saving
     from fairseq_plugins.training.trainer import Trainer
 
     write, update, has_gone_on = saving.write_checkpoint, Trainer._update, threading.Event()

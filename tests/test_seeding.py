@@ -54,7 +54,7 @@ def test_layouts_agree_across_an_epochs_end_and_a_resume(options, data, ranks, t
 
 
 def test_each_seed_update_and_place_has_draws_of_its_own():
-    from fsdp_mt.state.randomness import seed_micro_batch
+    from fsdp_mt.randomness import seed_micro_batch
 
     def draw(*key):
         seed_micro_batch(key, [])

@@ -16,8 +16,8 @@ from torch import nn
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
-from fsdp_mt.sharding.layout import Layout
 from fsdp_mt.sharding.runtime import trace
+from fsdp_mt.sharding.shard_layout import Layout
 from tests import mixes
 from tests.compare import relative_error
 from tests.mixes import Mix, units_of
@@ -182,7 +182,7 @@ def tracing():
 
 
 def count_collectives(order, reshard):
-    from fsdp_mt.sharding import collectives
+    from fsdp_mt.distributed import collectives
 
     model = sharded_net(order, reshard_after_forward=reshard)
     with (

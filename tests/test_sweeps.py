@@ -12,9 +12,9 @@ import torch
 from fairseq.logging import progress_bar
 from hydra.core.hydra_config import HydraConfig
 
-from fairseq_plugins import recipes
-from fairseq_plugins.training import launch, signals, sweeps
-from fairseq_plugins.training.sweeps import run_name
+from fairseq_plugins.config import recipes
+from fairseq_plugins.launch import ranks, signals, sweeps
+from fairseq_plugins.launch.sweeps import run_name
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding.runtime import trace
 from tests.commands import REPO, run
@@ -121,7 +121,7 @@ def plain_sweep(here, monkeypatch):
 
     folders = []
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # which Hydra leaves set
-    monkeypatch.setattr(launch, "launch_training", note)
+    monkeypatch.setattr(ranks, "launch_training", note)
     monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
     return sweep
 

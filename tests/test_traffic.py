@@ -13,7 +13,7 @@ from tests.mixes import Mix
 
 def traced_update(mix):
     trainer, logger = mixes.build_trainer(mix), logging.getLogger("fsdp_mt.trace")
-    from fsdp_mt.sharding import collectives
+    from fsdp_mt.distributed import collectives
 
     with (
         mock.patch.object(logger, "debug") as log,

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
-from fairseq_plugins.decoding import cut
+from fairseq_plugins.inference.decoding import cut
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.references import find_references
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
 from fsdp_mt.scoring import score
+from fsdp_mt.scoring.references import find_references
 from fsdp_mt_cli import demo
 from fsdp_mt_cli.main import main
 from tests.commands import last_line, run

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_mt.speed import matmul_rate
+from fsdp_mt.mfu import matmul_rate
 from tests import mixes
 from tests.mixes import Mix
 
@@ -14,7 +14,7 @@ from tests.mixes import Mix
 def logged_and_counted_flops(mix):
     from fairseq.logging import metrics
 
-    from fairseq_plugins.training import utilization
+    from fairseq_plugins.training.monitors import utilization
 
     trainer = mixes.build_trainer(mix)
     with mock.patch.object(utilization, "matmul_rate", return_value=0.5):

@@ -14,9 +14,9 @@ import torch
 from fairseq_cli import train as fairseq_train
 from torch.utils.data import DataLoader
 
-from fairseq_plugins.training import saving
-from fsdp_mt.worker_memory import WorkerMemory
-from fsdp_mt.worker_pages import keep_from_workers
+from fairseq_plugins.training.persistence import saving
+from fsdp_mt.host.worker_memory import WorkerMemory
+from fsdp_mt.host.worker_pages import keep_from_workers
 from tests.logs import logged
 from tests.runs import OURS, PLUGIN, SAVERS, STOCK, flags, train
 

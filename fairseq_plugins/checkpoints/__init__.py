@@ -1,1 +1,1 @@
-"""What fairseq's checkpoints hold and how they are named. `fsdp_mt.state` stores them."""
+"""What fairseq's checkpoints hold and how they are named. `fsdp_mt.serialization` stores them."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from fairseq.data import Dictionary
 
-from fairseq_plugins.checkpoints.stored_config import plain, stored_options
-from fairseq_plugins.models.flat_options import flatten
+from fairseq_plugins.checkpoints.stored_config import as_dict, stored_options
+from fairseq_plugins.config.flat_options import flatten
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ def vocabulary_of(task: Any) -> dict[str, list[str]]:
 
 def differences(state: Mapping[str, Any], cfg: Any, task: Any, is_new_run: bool) -> list[str]:
     """A new run, as in finetuning, may use the weights in another way, as long as they fit."""
-    found = list(_architecture(stored_options(state, "model"), plain(cfg.model), is_new_run))
+    found = list(_architecture(stored_options(state, "model"), as_dict(cfg.model), is_new_run))
     if is_new_run and found:
         logger.warning("The checkpoint was trained with other options: %s", " ".join(found))
         found = []
     symbols = dict(state.get("task_state") or {})
     if not is_new_run:
         symbols |= state.get("fsdp_mt", {}).get("vocabulary", {})
-        then, now = stored_options(state, "task"), plain(cfg.task)
+        then, now = stored_options(state, "task"), as_dict(cfg.task)
         shared = [key for key in _LANGUAGE_TOKENS if key in then and key in now]
         found += [_line(key, then[key], now[key]) for key in shared if then[key] != now[key]]
     return [*found, *vocabulary_differences(symbols, vocabulary_of(task))]

@@ -9,7 +9,7 @@ import torch
 
 from fairseq_plugins.checkpoints.stored_config import stored_options
 from fsdp_mt.errors import DamagedCheckpointError
-from fsdp_mt.state.tensors import StoredTensor
+from fsdp_mt.serialization.stored_tensors import StoredTensor
 
 SHARD_ENDING = re.compile(r"-shard\d+\.pt$")
 

@@ -8,7 +8,7 @@ import torch
 from fairseq_plugins.checkpoints.stock_shards import flat_parameters
 from fairseq_plugins.models.layers import FAST_PATH_COPIES
 from fsdp_mt.errors import CheckpointError
-from fsdp_mt.state.tensors import flat_part
+from fsdp_mt.serialization.stored_tensors import flat_part
 
 _State = dict[str, Any]
 

@@ -28,16 +28,16 @@ _HARMLESS = (
 def stored_options(state: Mapping[str, Any], node: str) -> dict[str, Any]:
     """One node of the run's config, whether the run was configured by flags or by Hydra."""
     cfg = state.get("cfg")
-    return plain((cfg.get(node) if cfg else None) or state.get("args"))
+    return as_dict((cfg.get(node) if cfg else None) or state.get("args"))
 
 
-def plain(options: Any) -> dict[str, Any]:
+def as_dict(options: Any) -> dict[str, Any]:
     if OmegaConf.is_config(options):
         return OmegaConf.to_container(options, resolve=True, enum_to_str=True)
     return dict(vars(options) if isinstance(options, argparse.Namespace) else options or {})
 
 
-def disarm(state: Mapping[str, Any], path: str | Path) -> None:
+def sanitize_config(state: Mapping[str, Any], path: str | Path) -> None:
     """Forget the stored `user_dir`, and refuse code where fairseq would evaluate a literal."""
     for options in _nodes([state.get("cfg"), state.get("args")]):
         for key, value in options.items():

@@ -12,13 +12,13 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from fairseq_plugins.checkpoint_files import find_checkpoint
-from fairseq_plugins.checkpoints.names import SaveDir
-from fairseq_plugins.finetuning.architecture import architecture_of, name_of, refuse_contradictions
-from fairseq_plugins.finetuning.base import base_of_run, refuse_own_folder
-from fairseq_plugins.finetuning.languages import take_languages, token_options
-from fairseq_plugins.models.flat_options import flatten
-from fairseq_plugins.training.savers import fsdp_options
+from fairseq_plugins.checkpoints.reading import find_checkpoint
+from fairseq_plugins.checkpoints.save_dir import SaveDir
+from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.finetuning.base_model import base_of_run, refuse_own_folder
+from fairseq_plugins.finetuning.fixed_options import architecture_of, name_of, refuse_contradictions
+from fairseq_plugins.finetuning.language_tokens import take_languages, token_options
+from fairseq_plugins.training.model_setup import fsdp_options
 from fsdp_mt.errors import CheckpointError, FsdpMtError, OptionError, describe
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_REGISTRY, register_m
 from fairseq.models.transformer import base_architecture
 from omegaconf import DictConfig, OmegaConf
 
-from fairseq_plugins.models.flat_options import complete_node
+from fairseq_plugins.config.flat_options import complete_node
 from fairseq_plugins.models.transformer import FsdpTransformer
 
 

@@ -16,6 +16,7 @@ from fairseq.modules import checkpoint_activations, layer_drop
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.translation import TranslationTask
 
+from fairseq_plugins.launch import ranks
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.optim.cpu_adam import CpuAdam
 from fairseq_plugins.patches import (
@@ -27,15 +28,15 @@ from fairseq_plugins.patches import (
     trainer_choice,
     update_count,
 )
-from fairseq_plugins.training import launch, sharded
+from fairseq_plugins.training.strategies import sharded
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 
 # (a module, class or registry of fairseq's; a name in it; what takes its place)
 _PATCHES: list[tuple[Any, str, Any]] = [
     (options, "parse_args_and_arch", flags.parse_args_and_arch),
     (dataclass_utils, "convert_namespace_to_omegaconf", flags.convert_namespace_to_omegaconf),
-    (distributed_utils, "call_main", launch.call_main),
-    (distributed_utils, "distributed_main", launch.distributed_main),
+    (distributed_utils, "call_main", ranks.call_main),
+    (distributed_utils, "distributed_main", ranks.distributed_main),
     (distributed_utils, "all_gather_list", cpu_ranks.all_gather_list),
     (utils, "clip_grad_norm_", cpu_ranks.clip_grad_norm_),
     (distributed_fairseq_model, "DistributedDataParallel", cpu_ranks.DistributedDataParallel),

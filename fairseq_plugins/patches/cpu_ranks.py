@@ -6,7 +6,7 @@ import torch
 from fairseq import utils
 from fairseq.distributed.utils import get_global_group
 
-from fsdp_mt.sharding.collectives import all_gather_objects
+from fsdp_mt.distributed.collectives import all_gather_objects
 
 _stock_clip_grad_norm = utils.clip_grad_norm_
 

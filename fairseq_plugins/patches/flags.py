@@ -10,7 +10,7 @@ from fairseq.options import parse_args_and_arch as stock_parse
 from omegaconf import DictConfig, open_dict
 
 from _fsdp_mt_hook.options import FsdpOptions
-from fairseq_plugins.checkpoint_files import trust_checkpoints
+from fairseq_plugins.checkpoints.reading import trust_checkpoints
 from fairseq_plugins.finetuning.configuring import parse_for_finetuning
 
 _FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}

@@ -6,7 +6,7 @@ from typing import Any
 from fairseq import tasks
 from fairseq.tasks.translation import TranslationTask
 
-from fairseq_plugins.checkpoint_files import open_checkpoint
+from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.tasks.language_settings import adopt, stored_settings
 from fsdp_mt.sharding.lockstep import lockstep
 

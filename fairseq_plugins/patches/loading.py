@@ -9,11 +9,11 @@ from fairseq.dataclass.utils import omegaconf_no_object_check, overwrite_args_by
 from fairseq.file_io import PathManager
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoint_files import open_checkpoint
-from fairseq_plugins.checkpoints.stored_config import disarm
-from fairseq_plugins.training import saving, start
+from fairseq_plugins.checkpoints.reading import open_checkpoint
+from fairseq_plugins.checkpoints.stored_config import sanitize_config
+from fairseq_plugins.training.persistence import saving, start
 from fairseq_plugins.training.trainer import Trainer
-from fsdp_mt.state.tensors import read_all
+from fsdp_mt.serialization.stored_tensors import read_all
 
 _stock_save, _stock_load = stock.save_checkpoint, stock.load_checkpoint
 
@@ -38,7 +38,7 @@ def load_checkpoint_to_cpu(
     state = open_checkpoint(path)
     if path.endswith("-shard0.pt") and "fsdp_metadata" in state:
         open_checkpoint(path.removesuffix("-shard0.pt") + ".pt", None)  # refuses mixed shards
-    disarm(state, path)
+    sanitize_config(state, path)
     state = read_all(state)
 
     if state.get("args") is not None:

@@ -6,11 +6,12 @@ from typing import Any
 
 from fairseq.trainer import Trainer as StockTrainer
 
+from fairseq_plugins.config.checks import is_sharded, stock_only_feature
+from fairseq_plugins.config.pipeline_options import is_pipelined
 from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf
-from fairseq_plugins.training import graphed, pipelined, sharded, trainer
-from fairseq_plugins.training.checks import is_sharded, stock_only_feature
-from fairseq_plugins.training.pipeline_options import is_pipelined
-from fairseq_plugins.training.savers import fsdp_options
+from fairseq_plugins.training import trainer
+from fairseq_plugins.training.model_setup import fsdp_options
+from fairseq_plugins.training.strategies import graphed, pipelined, sharded
 
 logger = logging.getLogger(__name__)
 

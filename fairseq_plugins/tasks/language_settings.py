@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_plugins.checkpoints.stored_config import stored_options
-from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, flag
 from fsdp_mt.errors import OptionError
 
 TOKEN_SETTINGS = (

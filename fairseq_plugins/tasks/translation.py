@@ -20,11 +20,10 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks import register_task
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
-from fairseq_plugins.checkpoint_files import open_checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
+from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
-from fairseq_plugins.tasks.config import FsdpTranslationConfig, flag, to_stock_args
 from fairseq_plugins.tasks.directions import DirectionLog
 from fairseq_plugins.tasks.language_settings import (
     LANGUAGE_SETTINGS,
@@ -33,6 +32,7 @@ from fairseq_plugins.tasks.language_settings import (
     stored_settings,
 )
 from fairseq_plugins.tasks.source_eos import EosKeepingManager
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, flag, to_stock_args
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords

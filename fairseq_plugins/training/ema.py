@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fairseq_plugins.checkpoint_files import open_checkpoint
+from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fsdp_mt.errors import CheckpointError
-from fsdp_mt.sharding.layout import Layout
+from fsdp_mt.sharding.shard_layout import Layout
 
 
 class Ema:

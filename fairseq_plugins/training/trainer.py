@@ -15,24 +15,26 @@ from fairseq.logging import metrics
 from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer as StockTrainer
 
+from fairseq_plugins.config.settings import StepSettings
+from fairseq_plugins.launch import signals
 from fairseq_plugins.models.compiling import compile_model
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
-from fairseq_plugins.training import batches, saving, signals
-from fairseq_plugins.training.best_metric import check_best_metric
+from fairseq_plugins.training import uploading
 from fairseq_plugins.training.ema import Ema
-from fairseq_plugins.training.logged import read_tensors, takes_numbers
-from fairseq_plugins.training.memory import MemoryPeaks
-from fairseq_plugins.training.named_state import NamedStateTrainer
-from fairseq_plugins.training.savers import apply_fsdp_options, fsdp_options
-from fairseq_plugins.training.scores import ValidationScores
-from fairseq_plugins.training.step_settings import StepSettings
-from fairseq_plugins.training.utilization import Utilization
+from fairseq_plugins.training.logged_values import read_tensors, takes_numbers
+from fairseq_plugins.training.model_setup import apply_fsdp_options, fsdp_options
+from fairseq_plugins.training.monitors.best_metric import check_best_metric
+from fairseq_plugins.training.monitors.memory import MemoryPeaks
+from fairseq_plugins.training.monitors.scores import ValidationScores
+from fairseq_plugins.training.monitors.utilization import Utilization
+from fairseq_plugins.training.persistence import saving
+from fairseq_plugins.training.persistence.resumable import NamedStateTrainer
 from fairseq_plugins.training.worker_state import keep_state_from_workers
 from fsdp_mt.batching.packed import PackedBatch
+from fsdp_mt.distributed import collectives
 from fsdp_mt.errors import TrainingError
-from fsdp_mt.sharding import collectives
-from fsdp_mt.state.randomness import seed_micro_batch
+from fsdp_mt.randomness import seed_micro_batch
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class Trainer(NamedStateTrainer):
         super().__init__(cfg, task, model, criterion, quantizer)
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
         self._step = StepSettings.of(cfg)
-        self._packer = batches.Packer.for_run(
+        self._packer = uploading.Packer.for_run(
             getattr(model, "unwrapped_module", model), criterion, self.device, self._step.rows
         )
         if fsdp_options(cfg).compile_layers:
@@ -164,7 +166,7 @@ class Trainer(NamedStateTrainer):
         sample = self._packer(sample) if self._packer else sample
         if self._step.casts_on_host:
             sample = self._fp_convert_sample(sample)
-        return *batches.upload(sample, self.device, self._step.dtype), is_dummy
+        return *uploading.upload(sample, self.device, self._step.dtype), is_dummy
 
     def reset_dummy_batch(self, batch: Any) -> None:
         self._dummy_batch = self._packer(batch) if self._packer and batch != "DUMMY" else batch
@@ -350,7 +352,7 @@ class Trainer(NamedStateTrainer):
 
     def _replace_iterator(self, split: str, iterator: Any) -> Any:
         """End the last iterator's data workers. The garbage collector would wait 5 s for each."""
-        batches.pack_while_collating(iterator, self._packer)
+        uploading.pack_while_collating(iterator, self._packer)
         last, self._iterators[split] = self._iterators.get(split, iterator), iterator
         if last is not iterator and isinstance(last, EpochBatchIterator):
             if last.dataloader is not None:

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.ema import Ema
-from fsdp_mt.worker_pages import keep_from_workers
+from fsdp_mt.host.worker_pages import keep_from_workers
 
 if TYPE_CHECKING:
     from fairseq_plugins.training.trainer import Trainer

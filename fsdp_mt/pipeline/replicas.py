@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_mt.sharding import collectives
+from fsdp_mt.distributed import collectives
 
 _BUCKET = 2**24  # elements
 

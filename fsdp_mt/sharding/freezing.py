@@ -5,8 +5,8 @@ import re
 from torch import nn
 
 from fsdp_mt.errors import OptionError
-from fsdp_mt.sharding.layout import Layout, clean_name
-from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
+from fsdp_mt.sharding.fully_sharded import FullyShardedDataParallel
+from fsdp_mt.sharding.shard_layout import Layout, clean_name
 
 
 def freeze(model: nn.Module, pattern: str) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_mt import devices
-from fsdp_mt.sharding import collectives
+from fsdp_mt.distributed import collectives
 
 HostAddition = Callable[[], Any]  # adds a download to `master.grad`, once it has arrived
 

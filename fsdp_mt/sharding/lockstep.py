@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fsdp_mt.sharding import collectives
+from fsdp_mt.distributed import collectives
+from fsdp_mt.sharding.fully_sharded import FullyShardedDataParallel
 from fsdp_mt.sharding.runtime import Unit
 from fsdp_mt.sharding.tree import Tree
-from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
 
 # How much stays gathered beside the root: less than a training step's activations tend to take.
 HELD_BYTES = 256 * 2**20

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from fsdp_mt import devices
+from fsdp_mt.distributed import collectives
+from fsdp_mt.distributed.groups import Groups
 from fsdp_mt.errors import ShardingError
-from fsdp_mt.sharding import collectives
 from fsdp_mt.sharding.gradient import ShardedGradient
-from fsdp_mt.sharding.groups import Groups
 
 
 @dataclass(frozen=True)

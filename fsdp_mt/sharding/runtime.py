@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from fsdp_mt.sharding import collectives
+from fsdp_mt.distributed import collectives
 from fsdp_mt.sharding.parameter import ShardedParameter
 from fsdp_mt.sharding.states import Event, transition
 from fsdp_mt.sharding.tree import Tree, backward_pass, in_backward
 from fsdp_mt.snapshot import tensors_in
 
 if TYPE_CHECKING:
-    from fsdp_mt.sharding.wrapper import FullyShardedDataParallel
+    from fsdp_mt.sharding.fully_sharded import FullyShardedDataParallel
 
 trace = logging.getLogger("fsdp_mt.trace")
 

@@ -1,0 +1,1 @@
+"""Recipes, the checks on a config, and the typed settings that are read from it."""

@@ -1,0 +1,1 @@
+"""Moves models in from other libraries, and out to them."""

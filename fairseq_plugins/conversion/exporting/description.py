@@ -1,0 +1,102 @@
+"""Describes a fairseq model and its task in the plain terms that every target reads."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from fairseq.data.multilingual.multilingual_utils import get_lang_tok
+from fairseq.models.transformer import TransformerModelBase
+
+from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.errors import ExportError
+from fsdp_mt.interop.trained_model import EOS, Framing, TrainedModel
+
+# They have done their work once the weights exist.
+_SPENT = {
+    "checkpoint_activations": False,
+    "offload_activations": False,
+    "encoder_embed_path": None,
+    "decoder_embed_path": None,
+    "encoder_layers_to_keep": None,
+    "decoder_layers_to_keep": None,
+}
+
+
+@torch.no_grad()
+def describe(
+    task: FsdpTranslationTask, model: Any, pairs: Sequence[Pair], task_state: Mapping[str, Any]
+) -> TrainedModel:
+    if not isinstance(model, TransformerModelBase):
+        raise ExportError(
+            f"The model is a {type(model).__name__}. Only fsdp_transformer and fairseq's "
+            "transformer can be exported."
+        )
+    if any(
+        len(each.indices) < len(each) for each in (task.source_dictionary, task.target_dictionary)
+    ):
+        raise ExportError(
+            "The model's dictionary lists a symbol twice, with #fairseq:overwrite. An export needs "
+            "a name of its own for each row."
+        )
+    options = {
+        name: value.value if isinstance(value, Enum) else value
+        for name, value in flatten(dataclasses.asdict(model.cfg)).items()
+        if not name.endswith("_name")
+    }
+    return TrainedModel(
+        options=options | _SPENT,
+        weights=model.state_dict(),
+        positions={side: _positions(getattr(model, side)) for side in ("encoder", "decoder")},
+        task_state=task_state,
+        subwords=task.subwords,
+        language_tokens={code: get_lang_tok(code, task.args.lang_tok_style) for code in task.langs},
+        framing=_framing(task),
+        pairs=list(pairs),
+    )
+
+
+def _positions(stack: Any) -> torch.Tensor:
+    length, table = stack.max_positions(), stack.embed_positions
+    if table is None:
+        return torch.zeros(length, stack.embed_tokens.embedding_dim)
+    return table(torch.full((1, length), stack.dictionary.unk()))[0]
+
+
+def _framing(task: Any) -> Framing:
+    def spell(tokens: list[int], code: str, spec: str) -> list[str]:
+        symbol = get_lang_tok(code, task.args.lang_tok_style, spec)
+        return [EOS if token == task.source_dictionary.eos() else symbol for token in tokens]
+
+    before, after, start = watch(task)
+    encoder, decoder = (spec or "" for spec in task.args.langtoks["main"])
+    side = "{source}" if encoder.startswith("src") else "{target}"
+    return Framing(
+        spell(before, side, encoder), spell(after, side, encoder), spell(start, "{target}", decoder)
+    )
+
+
+def watch(task: Any) -> tuple[list[int], list[int], list[int]]:
+    """The tokens of the task's `Framing`, as seen on a sentence, so as not to restate its rules."""
+    eos, text = task.source_dictionary.eos(), task.source_dictionary.unk()
+    dataset = task.build_dataset_for_inference([torch.tensor([text, eos])], [2])
+    sample = dataset.collater([dataset[0]])
+    tokens = sample["net_input"]["src_tokens"][0].tolist()
+    start = task.inference_step(_StartOfSearch(eos), [], sample)
+    return tokens[: tokens.index(text)], tokens[tokens.index(text) + 1 :], start
+
+
+@dataclasses.dataclass
+class _StartOfSearch:
+    """In place of a generator, it returns the tokens that a search would have to start with."""
+
+    eos: int
+
+    def generate(
+        self, *unused: Any, prefix_tokens: Any = None, bos_token: int | None = None, **ignored: Any
+    ) -> list[int]:
+        forced = [] if prefix_tokens is None else prefix_tokens[0].tolist()
+        return [self.eos if bos_token is None else bos_token, *forced]

@@ -1,0 +1,72 @@
+"""Turns a model of transformers or of stock fairseq into a checkpoint of ours."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from fairseq_plugins.conversion.importing.comparison import compare
+from fairseq_plugins.conversion.importing.fairseq_files import Companions
+from fairseq_plugins.conversion.importing.fairseq_import import read_stock
+from fairseq_plugins.conversion.importing.model_folder import (
+    as_checkpoint,
+    build,
+    with_language_tokens,
+    write_folder,
+)
+from fsdp_mt.corpus.draft import drafted
+from fsdp_mt.errors import CheckpointError, OptionError
+from fsdp_mt.interop.pretrained_model import PretrainedModel
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(?<!\.pt)")
+_MOST_LANGUAGES_NAMED = 8
+
+
+def import_model(source: str, out: Path, given: Companions, trust: bool = False) -> list[str]:
+    """Write the new folder `out`, whole or not at all. Returns what there is to say about it."""
+    original = None
+    notes: list[str] = []
+    if _is_of_transformers(source):
+        if any(given):
+            raise OptionError(f"{source} has its own tokenizer. Drop --dict, --spm and --langs.")
+        if not importlib.util.find_spec("transformers"):
+            raise OptionError("This source needs transformers. Run `pip install transformers`.")
+        from fsdp_mt.interop.hf.hf_reader import HfModel
+
+        original = HfModel(source)
+        published = original.published()
+    else:
+        published, notes = read_stock(Path(source), given, trust)
+
+    state = as_checkpoint(published)
+    task, model = build(state, source)
+    if original:
+        notes.append(compare(original, task, model))
+    with drafted(out, overwrite=False) as (draft, _):
+        write_folder(with_language_tokens(state), draft)
+    sizes = {each.data_ptr(): each.numel() for each in model.parameters()}  # tied ones once
+    return [*notes, *_summary(published, sum(sizes.values()))]
+
+
+def _is_of_transformers(source: str) -> bool:
+    path = Path(source)
+    if path.exists() or source.endswith(".pt"):
+        return (path / "config.json").is_file()
+    if (name := _HUB_NAME.fullmatch(source)) and not Path(name[1]).exists():
+        return True
+    raise CheckpointError(
+        f"There is no {source}. Name a fairseq checkpoint, a folder of transformers, or a model on "
+        "the hub, like facebook/m2m100_418M."
+    )
+
+
+def _summary(published: PretrainedModel, parameters: int) -> list[str]:
+    options, codes = published.options, published.settings["langs"]
+    more = len(codes) - _MOST_LANGUAGES_NAMED
+    unused = sum(symbol.startswith("madeupword") for symbol in published.target_symbols)
+    return [
+        f"{parameters:,} parameters, in {options['encoder_layers']}+{options['decoder_layers']} "
+        f"layers of width {options['encoder_embed_dim']}.",
+        f"{len(published.target_symbols):,} symbols, of which {unused} are padding.",
+        f"Languages: {', '.join(codes[:_MOST_LANGUAGES_NAMED])}"
+        + (f" and {more} more, in langs.txt." if more > 0 else "."),
+    ]

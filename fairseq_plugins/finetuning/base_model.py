@@ -1,0 +1,72 @@
+"""The model that a run finetunes, as far as its options and vocabulary go."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fairseq_plugins.checkpoints.reading import find_checkpoint, open_checkpoint
+from fairseq_plugins.checkpoints.save_dir import SaveDir
+from fairseq_plugins.checkpoints.stored_config import sanitize_config, stored_options
+from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.tasks.language_settings import stored_settings
+from fsdp_mt.corpus.preparation.prepare_options import TrainedVocabulary
+from fsdp_mt.errors import CheckpointError, OptionError
+
+
+class BaseModel(NamedTuple):
+    path: Path
+    options: dict[str, Any]  # of the architecture, flat
+    settings: dict[str, Any]  # of the languages
+    task_state: dict[str, Any]
+    origin: str | None  # the model that it was finetuned from in turn, as its run named it
+
+
+def open_base(model: Path, trust: bool) -> BaseModel:
+    """Reads no weights, and leaves the checksums to whoever does."""
+    path = find_checkpoint(model)
+    state = open_checkpoint(path, share=None, trust=trust)
+    sanitize_config(state, path)
+    if "language_settings" not in (state.get("task_state") or {}):
+        raise CheckpointError(
+            f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
+            "fsdp_translation. Convert it with `fsdp-mt import` first."
+        )
+    options = flatten(stored_options(state, "model"))
+    origin = stored_options(state, "checkpoint").get("finetune_from_model")
+    return BaseModel(path, options, stored_settings(state), state["task_state"], origin)
+
+
+def refuse_own_folder(saving: Any) -> None:
+    """For the `checkpoint` node of a run that is given nothing but the model's path."""
+    folder = SaveDir(saving)
+    model, home = Path(saving.finetune_from_model), folder.path.resolve()
+    if model.resolve() in (home, *(home / path.name for path in folder.checkpoints())):
+        raise OptionError(
+            f"{model} is the model to finetune, and the run would save over it. Choose "
+            "another --save-dir (checkpoint.save_dir in a recipe)."
+        )
+
+
+def base_of_run(saving: Any, trust: bool) -> BaseModel:
+    """A run that has begun is its own base, and so resumes after the model is gone.
+
+    Args:
+        saving: the `checkpoint` node of its config.
+    """
+    folder = SaveDir(saving)
+    for path in sorted(folder.checkpoints(), key=folder.last.__ne__):
+        with contextlib.suppress(CheckpointError):  # resuming reports it
+            return open_base(path, trust)
+    return open_base(Path(saving.finetune_from_model), trust)
+
+
+def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:
+    """What `prepare --model` builds on."""
+    path, _, settings, state, _ = open_base(model, trust)
+    if state["subword_model"] is None or state["source_symbols"] != state["target_symbols"]:
+        lack = "subword model" if state["subword_model"] is None else "joint dictionary"
+        raise CheckpointError(
+            f"{path} has no {lack}, so `prepare` can't write data for it. Binarize the data with "
+            "fairseq-preprocess and the model's dictionaries."
+        )
+    return TrainedVocabulary(state["subword_model"], state["source_symbols"], settings["langs"])

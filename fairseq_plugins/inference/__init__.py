@@ -1,0 +1,1 @@
+"""Translates with a trained model."""

@@ -1,0 +1,1 @@
+"""Starts a run: its ranks, SLURM, signals and sweeps."""

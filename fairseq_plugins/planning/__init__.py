@@ -1,0 +1,1 @@
+"""Predicts a run's memory from its config."""

@@ -1,0 +1,121 @@
+"""`--eval-bleu`: BLEU and chrF of each direction, with the decoding shared among the ranks."""
+
+import logging
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from fairseq.dataclass.configs import GenerationConfig
+from fairseq.logging import metrics
+
+from fairseq_plugins.inference.decoding import BATCH_TOKENS, DecodingJob, Found
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
+from fsdp_mt.corpus.pairs import Pair, parse_pairs
+from fsdp_mt.distributed import collectives
+from fsdp_mt.errors import DataError, OptionError
+from fsdp_mt.randomness import random_state, set_random_state
+from fsdp_mt.scoring import Scores, score
+from fsdp_mt.scoring.references import find_references, read_sides
+from fsdp_mt.sharding.lockstep import lockstep
+
+logger = logging.getLogger(__name__)
+
+METRICS = ("bleu", "chrf")
+
+_FEWEST_TOKENS = 1024
+
+
+class _Direction(NamedTuple):
+    pair: Pair
+    job: DecodingJob
+    references: list[str]
+
+
+class ValidationScores:
+    """Reads the references at once, so that a run that lacks them fails before it trains.
+
+    It needs only a model that fairseq's generator can run, wherever that model's layers lie.
+    """
+
+    def __init__(self, options: Any, task: FsdpTranslationTask, model: Any) -> None:
+        """`options` is the `dataset` node of the config."""
+        # These two are text if they come straight from fairseq's flags.
+        tokens = int(options.max_tokens_valid or BATCH_TOKENS)
+        if tokens == options.max_tokens:  # each beam has caches of its own
+            beam = GenerationConfig(**task.args.eval_bleu_args).beam
+            tokens = max(tokens // max(beam, 1), min(tokens, _FEWEST_TOKENS))
+        self._limits = tokens, int(options.batch_size_valid or 0)
+        self._subsets = {
+            subset: list(_directions(task, subset, model))
+            for subset in options.valid_subset.split(",")
+        }
+        self._signed: set[str] = set()
+
+    def log(self, subset: str, model: Any, group: Any, device: torch.device) -> None:
+        """Decode, score and add to fairseq's metrics. Every rank of `group` must call it.
+
+        Args:
+            device: where the model takes its input.
+        """
+        directions = self._subsets[subset]
+        found = self._decode(directions, model, group, device)
+        own = {
+            pair: score(job.lines(found[pair]), references, pair.target)
+            for pair, job, references in directions[group.rank() :: group.size()]
+        }
+        scores: dict[Pair, Scores] = {}
+        for share in collectives.all_gather_objects(own, group):
+            scores |= share
+
+        for metric in METRICS:
+            values = {f"{metric}_{d.pair}": getattr(scores[d.pair], metric) for d in directions}
+            metrics.log_scalar(metric, statistics.fmean(values.values()), priority=30, round=3)
+            for key, value in values.items():
+                metrics.log_scalar(key, value, priority=2000, round=3)
+        if subset not in self._signed:
+            self._signed.add(subset)
+            for pair, *_ in directions:
+                logger.info("Signature of %s %s: %s", subset, pair, scores[pair].signature)
+
+    def _decode(
+        self, directions: Sequence[_Direction], model: Any, group: Any, device: torch.device
+    ) -> dict[Pair, Found]:
+        # The batches are the same on any rank count. Those that run side by side are alike.
+        work = [(d, batch) for d in directions for batch in d.job.batches(*self._limits)]
+        work.sort(key=lambda item: (item[1].longest, len(item[1].parts)))
+        before, was_training = random_state(device), model.training
+        with lockstep(model):
+            own = [
+                (direction.pair, direction.job.decode(batch, model, device))
+                for direction, batch in work[group.rank() :: group.size()]
+            ]
+        set_random_state(before, device)  # the search may sample
+        model.train(was_training)
+
+        found: dict[Pair, Found] = {direction.pair: {} for direction in directions}
+        for share in collectives.all_gather_objects(own, group):
+            for pair, part in share:
+                found[pair] |= part
+        return found
+
+
+def _directions(task: FsdpTranslationTask, subset: str, model: Any) -> Iterator[_Direction]:
+    folder, search = Path(task.args.data.split(os.pathsep)[0]), task.args.eval_bleu_args
+    pairs, texts = parse_pairs(",".join(task.lang_pairs)), find_references(folder, subset)
+    if missing := [str(pair) for pair in pairs if pair not in texts]:
+        raise DataError(
+            f"--eval-bleu needs raw references, and {folder / 'raw'} has none of {subset} for "
+            f"{', '.join(missing)}. Make the data with `fsdp-mt prepare`, or drop the flag."
+        )
+    try:
+        task.for_direction(pairs[0]).build_generator([model], GenerationConfig(**search))
+    except (AssertionError, ValueError) as error:
+        raise OptionError(f"--eval-bleu-args can't be {search}: {error}") from error
+    for pair in pairs:
+        sources, references = read_sides(texts[pair])
+        yield _Direction(
+            pair, DecodingJob(task.for_direction(pair), sources, model, search), references
+        )

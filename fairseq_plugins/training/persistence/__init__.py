@@ -1,0 +1,1 @@
+"""When to save, how to resume, and the position in the data."""

@@ -1,0 +1,1 @@
+"""What `fsdp-mt prepare` does: filter, split, learn subwords and binarize."""

@@ -1,0 +1,123 @@
+"""Turns corpora into a data folder: subwords, dictionaries and fairseq's binary files."""
+
+import collections
+import contextlib
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fsdp_mt.corpus import folder, progress
+from fsdp_mt.corpus.binary import DatasetWriter, Encoded, Encoder, dictionary_text
+from fsdp_mt.corpus.draft import check_free, drafted
+from fsdp_mt.corpus.languages import new_languages
+from fsdp_mt.corpus.preparation import report
+from fsdp_mt.corpus.preparation.extension import extend
+from fsdp_mt.corpus.preparation.pair_batches import Batch
+from fsdp_mt.corpus.preparation.prepare_options import Filters, Vocabulary
+from fsdp_mt.corpus.preparation.sampling import balanced_sample
+from fsdp_mt.corpus.preparation.splits import Split, gather_splits
+from fsdp_mt.corpus.preparation.worker_pool import Workers
+from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.sources import find_corpora
+from fsdp_mt.corpus.subwords import Subwords
+
+
+def prepare(
+    layout: Layout,
+    paths: Mapping[str, Sequence[str]],
+    out: Path,
+    vocabulary: Vocabulary,
+    filters: Filters,
+    *,
+    overwrite: bool = False,
+    worker_count: int | None = None,
+) -> report.Report:
+    """Write the data folder `out`, whole or not at all. `paths` has the corpora of each split."""
+    check_free(out, overwrite)
+    given = Subwords.load(vocabulary.model) if vocabulary.model else None
+    base, codes = vocabulary.base, (code for pair in layout.pairs for code in pair)
+    languages = new_languages(codes, base.languages) if base else []
+    found = {name: find_corpora(where, layout) for name, where in paths.items() if where}
+    with (
+        drafted(out, overwrite) as (draft, scratch),
+        contextlib.closing(Workers(worker_count)) as workers,
+    ):
+        splits = gather_splits(found, filters, scratch, workers)
+        summary = {"filters": report.describe_filters(filters)}
+        if base:
+            subwords, added = extend(base, languages, splits, scratch, workers)
+            summary["added"] = {"languages": languages, "pieces": added}
+        else:
+            subwords = given or _train_subwords(splits, vocabulary)
+        (draft / folder.SUBWORD_MODEL).write_bytes(subwords.model)
+        symbols = scratch / "symbols.json"
+        symbols.write_text(json.dumps([*base.symbols, *added] if base else None))
+        summary |= _write(splits, draft, symbols, workers)
+        manifest = {"format_version": folder.FORMAT_VERSION, "pairs": list(map(str, layout.pairs))}
+        for name, content in ((folder.REPORT, summary), (folder.MANIFEST, manifest)):
+            (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+    return summary
+
+
+def _train_subwords(splits: Sequence[Split], vocabulary: Vocabulary) -> Subwords:
+    train = [split for split in splits if split.name == "train"]
+    sample = balanced_sample(train, vocabulary.temperature, vocabulary.sentences)
+    with progress.status(f"training subwords on {len(sample):,} sentences"):
+        return Subwords.train(sample, vocabulary.size)
+
+
+def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: Workers) -> report.Report:
+    encoder = _encoder(out, symbols)
+    unknown: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    entries: dict[str, report.Report] = collections.defaultdict(dict)
+    for split in splits:
+        prefixes = {code: out / f"{split.name}.{split.pair}.{code}" for code in split.pair}
+        writers = {code: DatasetWriter(prefix, encoder.dtype) for code, prefix in prefixes.items()}
+        parts, size = split.parts(split.chosen), split.count(split.takes)
+        with progress.counter(f"binarizing {split.name} {split.pair}", size) as bar:
+            for sides in workers.map(functools.partial(_encode, out, symbols), parts):
+                for language, encoded in dict(zip(split.pair, sides, strict=True)).items():
+                    writers[language].add(encoded)
+                    unknown[language].update(encoded.unknown)
+                bar.update(len(sides[0].sizes))
+        tokens = {language: writer.finish() for language, writer in writers.items()}
+        for pair in split.directions:
+            entries[split.name][str(pair)] = report.describe_split(split, tokens)
+        if split.name != "train":
+            _write_raw(split, out)
+
+    dictionary = dictionary_text(encoder.symbols).encode()
+    for language in unknown:
+        (out / f"dict.{language}.txt").write_bytes(dictionary)
+    return {
+        "splits": dict(entries),
+        "vocabulary": len(encoder.symbols),
+        "byte_fallback": encoder.has_bytes,
+        "unknown_characters": {code: report.describe_unknown(c) for code, c in unknown.items()},
+        "warnings": [warning for split in splits for warning in split.warnings],
+    }
+
+
+def _write_raw(split: Split, out: Path) -> None:
+    for batch, chosen in split.parts(split.chosen):
+        lines = dict(zip(split.pair, batch.read(chosen), strict=True))
+        for pair in split.directions:
+            paths = dict(zip(pair, folder.raw_files(out, split.name, pair), strict=True))
+            for language, path in paths.items():
+                path.parent.mkdir(exist_ok=True)
+                with path.open("a", encoding="utf-8", newline="\n") as file:
+                    file.writelines(f"{line}\n" for line in lines[language])
+
+
+@functools.lru_cache(1)
+def _encoder(draft: Path, symbols: Path) -> Encoder:
+    """Each process loads the model once. No two runs have the same draft."""
+    return Encoder(Subwords.load(draft / folder.SUBWORD_MODEL), json.loads(symbols.read_text()))
+
+
+def _encode(draft: Path, symbols: Path, part: tuple[Batch, np.ndarray]) -> list[Encoded]:
+    batch, chosen = part
+    return [_encoder(draft, symbols).encode(lines) for lines in batch.read(chosen)]

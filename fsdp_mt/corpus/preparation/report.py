@@ -1,0 +1,92 @@
+"""What `prepare` kept and dropped, as JSON and as text."""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, Filters
+from fsdp_mt.corpus.preparation.splits import Split
+
+Report = dict[str, Any]
+
+_EXAMPLES = 5
+_COMMONEST = 20
+_PHRASES = {
+    Fate.EMPTY: "with an empty side dropped",
+    Fate.TOO_LONG: "with a side that is too long dropped",
+    Fate.LENGTH_RATIO: "with sides of very different lengths dropped",
+    Fate.DUPLICATE: "that repeat an earlier pair dropped",
+    Fate.IN_VALID_OR_TEST: "with a sentence that is also in valid or test dropped",
+}
+
+
+def describe_filters(filters: Filters) -> Report:
+    off = [reason.key for reason in REASONS if reason in filters.keep]
+    return {"max_length": filters.max_length, "max_ratio": filters.max_ratio, "off": off}
+
+
+def describe_split(split: Split, tokens: Mapping[str, int]) -> Report:
+    kept = split.count(split.takes)
+    entry = {"files": list(map(str, split.files)), "kept": kept, "tokens": dict(tokens)}
+    if split.name != "train":
+        return entry | {"read": kept, "from_train": split.takes == Fate.HELD_OUT}
+    rows = {reason.key: np.flatnonzero(split.fates == reason) + 1 for reason in REASONS}
+    return entry | {
+        "read": len(split.fates),
+        "held_out": split.count(Fate.HELD_OUT),
+        "dropped": {key: len(numbers) for key, numbers in rows.items()},
+        "first_dropped": {key: numbers[:_EXAMPLES].tolist() for key, numbers in rows.items()},
+    }
+
+
+def describe_unknown(characters: collections.Counter[str]) -> Report:
+    return {
+        "count": characters.total(),
+        "distinct": len(characters),
+        "commonest": dict(characters.most_common(_COMMONEST)),
+    }
+
+
+def as_text(report: Report) -> str:
+    warnings = (f"WARNING: {warning}" for warning in report["warnings"])
+    return "\n".join(
+        [*_split_lines(report), *_added_lines(report), *_unknown_lines(report), *warnings]
+    )
+
+
+def _split_lines(report: Report) -> Iterator[str]:
+    for name, directions in report["splits"].items():
+        for pair, entry in directions.items():
+            note = " (held out from train)" if entry.get("from_train") else ""
+            if entry["read"] != entry["kept"]:
+                note = f" kept of {entry['read']:,}"
+            yield f"{name:<6}{pair:<12}{entry['kept']:>12,} pairs{note}"
+            if entry.get("held_out"):
+                yield f"{entry['held_out']:>30,} held out"
+            for reason, phrase in _PHRASES.items():
+                if count := entry.get("dropped", {}).get(reason.key):
+                    first = entry["first_dropped"][reason.key][0]
+                    yield f"{count:>30,} {phrase} (first: pair {first:,})"
+
+
+def _added_lines(report: Report) -> Iterator[str]:
+    if languages := report.get("added", {}).get("languages"):
+        pieces = report["added"]["pieces"]
+        shown = f": {_shown(pieces)}" if pieces else "."
+        yield f"New to the model: {', '.join(languages)}, with {len(pieces):,} new pieces{shown}"
+
+
+def _shown(texts: Iterable[str]) -> str:
+    return " ".join(t if t.isprintable() else f"U+{ord(t[-1]):04X}" for t in list(texts)[:10])
+
+
+def _unknown_lines(report: Report) -> Iterator[str]:
+    found = {key: entry for key, entry in report["unknown_characters"].items() if entry["count"]}
+    if found:
+        fate = "are spelt in bytes" if report["byte_fallback"] else "become <unk>, and are lost"
+        yield f"Unknown characters, which {fate}:"
+    for language, entry in found.items():
+        shown = _shown(entry["commonest"])
+        yield f"      {language:<12}{entry['count']:>12,} ({entry['distinct']:,} distinct): {shown}"

@@ -1,0 +1,75 @@
+"""Parallel text: one file for each language, and one line for each pair."""
+
+import glob
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.readers.compression import without_compression
+from fsdp_mt.corpus.readers.text import read_lines
+from fsdp_mt.errors import DataError, OptionError
+
+
+@dataclass(frozen=True)
+class ParallelText:
+    files: tuple[Path, Path]  # source, target
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        for source, target in itertools.zip_longest(*map(read_lines, self.files)):
+            if source is not None and target is not None:
+                yield source, target
+            elif (source or target or "").strip():  # blank lines at the end of one file are no harm
+                counts = [sum(1 for _ in read_lines(path)) for path in self.files]
+                raise DataError(
+                    f"{self.files[1]} has {counts[1]:,} lines but {self.files[0]} has "
+                    f"{counts[0]:,}. Parallel files need one line per pair."
+                )
+
+    def reversed(self) -> "ParallelText":
+        return ParallelText(self.files[::-1])
+
+
+def named_files(text: str) -> dict[str, Path] | None:
+    """The files of a PATH like en=FILE,de=FILE by language, or None for any other PATH."""
+    items = re.split(r",(?=[\w-]+=)", text)
+    if len(items) < 2 or not re.match(r"[\w-]+=", text):
+        return None
+    files = {name: Path(path).expanduser() for name, path in (i.split("=", 1) for i in items)}
+    if len(files) < len(items):
+        raise OptionError(f"{text} names a language twice. Give each corpus as a PATH of its own.")
+    for path in files.values():
+        if not path.is_file():
+            raise DataError(f"{path} is not a file. Check the path.")
+    return files
+
+
+def among_files(
+    files: Mapping[str, Path], pair: Pair, wanted: Sequence[Pair], place: str
+) -> ParallelText | None:
+    """The pair's two files, out of some that are labelled by language."""
+    try:
+        found = find_pair(list(files), pair, wanted)
+    except AmbiguousLabels as error:
+        raise DataError(f"{place} {error}") from None
+    paths = list(files.values())
+    return ParallelText((paths[found[0]], paths[found[1]])) if found else None
+
+
+def at_prefix(prefix: Path, pair: Pair, wanted: Sequence[Pair]) -> ParallelText | None:
+    """PREFIX.PAIR.LANG, in either direction, or else PREFIX.LANG."""
+    named_for = prefix.suffix[1:].split("-")
+    if len(named_for) == 2 and pair.source in named_for and set(named_for) != set(pair):
+        return None  # train.en-de.en is not the English of en-fr
+    for stem in (f"{prefix}.{pair}", f"{prefix}.{pair.reversed()}", str(prefix)):
+        # In reverse order, so that a plain file wins over its compressed copy.
+        names = sorted(glob.glob(f"{glob.escape(stem)}.*"), reverse=True)
+        paths = (Path(name) for name in names if Path(name).is_file())
+        files = {str(without_compression(path))[len(stem) + 1 :]: path for path in paths}
+        files = {label: path for label, path in files.items() if not pair.is_named(label)}
+        if corpus := among_files(files, pair, wanted, f"The prefix {stem}"):
+            return corpus
+    return None

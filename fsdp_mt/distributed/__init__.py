@@ -1,0 +1,1 @@
+"""Process groups and collectives, on NCCL, on gloo, and in a process that is alone."""

@@ -1,0 +1,1 @@
+"""A rank's share of its machine: cores for the optimizer, and the memory of its data workers."""

@@ -1,0 +1,1 @@
+"""Reads and writes the models and tokenizers of transformers."""

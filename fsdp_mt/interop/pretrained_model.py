@@ -1,0 +1,35 @@
+"""A model from elsewhere, in the terms of our checkpoints."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fsdp_mt.interop.trained_model import SPECIALS
+
+
+@dataclass(frozen=True)
+class PretrainedModel:
+    options: dict[str, Any]  # of `fsdp_transformer`, flat
+    weights: dict[str, Tensor]
+    source_symbols: list[str]  # one for each row of the embedding
+    target_symbols: list[str]
+    subword_model: bytes | None
+    settings: dict[str, Any]  # `langs`, and those language settings that aren't the defaults
+    directions: list[str]  # empty if the source doesn't say
+    hf_tokenizer: str | None = None
+
+
+def name_rows(symbols: Sequence[str | None]) -> list[str]:
+    """A name of its own for each row. Those that no text can reach get fairseq's for padding."""
+    last = {symbol: row for row, symbol in enumerate(symbols)}
+    # fairseq keeps to the first rows of these, even if its dictionary lists them again.
+    last |= {symbol: row for row, symbol in enumerate(SPECIALS)}
+    padding = (f"madeupword{number:04}" for number in itertools.count())
+    free = (name for name in padding if name not in last)
+    return [
+        symbol if symbol and last[symbol] == row and not {"\r", "\n"} & set(symbol) else next(free)
+        for row, symbol in enumerate(symbols)
+    ]

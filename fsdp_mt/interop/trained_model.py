@@ -1,0 +1,76 @@
+"""What an export starts from: a trained model, free of fairseq's classes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.subwords import Subwords
+
+SPECIALS = BOS, PAD, EOS, UNK = "<s>", "<pad>", "</s>", "<unk>"
+SUBWORD_FILE = "sentencepiece.bpe.model"  # where fairseq and transformers look for one of any kind
+
+_MOST_PAIRS_NAMED = 12
+# Each adds or drops a part for which an export has no place outside fairseq.
+_FAIRSEQ_ONLY = (
+    "adaptive_input",
+    "adaptive_softmax_cutoff",
+    "base_layers",
+    "cross_self_attention",
+    "no_cross_attention",
+    "quant_noise_pq",
+    "quant_noise_scalar",
+)
+
+
+class Framing(NamedTuple):
+    """The symbols that aren't text. In them, {source} and {target} stand for language codes."""
+
+    before: list[str]  # the source
+    after: list[str]
+    start: list[str]  # of the decoder: its first input, then any that it is made to choose
+
+    def of(self, pair: Pair) -> "Framing":
+        return Framing(*([symbol.format(**pair._asdict()) for symbol in part] for part in self))
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    options: Mapping[str, Any]  # all of the stock Transformer's, by their flat names
+    weights: dict[str, Tensor]
+    positions: Mapping[str, Tensor]  # what the encoder and the decoder add: (length, embed_dim)
+    task_state: Mapping[str, Any]  # as in docs/formats.md
+    subwords: Subwords | None
+    language_tokens: Mapping[str, str]  # by code
+    framing: Framing
+    pairs: list[Pair]  # that it was trained on
+
+    @property
+    def source_symbols(self) -> list[str]:
+        return self.task_state["source_symbols"]
+
+    @property
+    def target_symbols(self) -> list[str]:
+        return self.task_state["target_symbols"]
+
+    @property
+    def trained_on(self) -> str:
+        named = ", ".join(map(str, self.pairs[:_MOST_PAIRS_NAMED]))
+        more = len(self.pairs) - _MOST_PAIRS_NAMED
+        return f"{named} and {more:,} more directions" if more > 0 else named
+
+    def split(self, text: str) -> list[str]:
+        return self.subwords.encode([text])[0] if self.subwords else text.split()
+
+    def fairseq_only_parts(self) -> Iterator[str]:
+        """A sentence for each."""
+        for name in filter(self.options.get, _FAIRSEQ_ONLY):
+            yield f"It has --{name.replace('_', '-')}, which only the format fairseq keeps."
+        for name in ("decoder_input_dim", "decoder_output_dim"):
+            if self.options[name] != self.options["decoder_embed_dim"]:
+                yield (
+                    f"Its --{name.replace('_', '-')} is not the decoder's width, and only the "
+                    "format fairseq keeps the projection between them."
+                )
