@@ -64,7 +64,7 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
             [used for shard in reduced for used in shard.gradient.used], dtype=torch.float64
         )
         sums = torch.cat([devices.upload_batch(part, device) for part in (squares[None], here)])
-        self._squared_norm, *anywhere = self._model._sum_over_shards(sums).tolist()
+        self._squared_norm, *anywhere = self._model.sum_over_shards(sums).tolist()
         for param, is_used in zip(slices, anywhere, strict=True):
             if not is_used:
                 param.grad = None

@@ -205,14 +205,19 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
                 total += squared_norm(grads)
             else:
                 total += sum(float(grad.double().abs().pow(norm_type).sum()) for grad in grads)
-            norm = self._sum_over_shards(total) ** (1 / norm_type)
+            norm = self.sum_over_shards(total) ** (1 / norm_type)
         factor = max_norm / (float(norm) + 1e-6)
         if factor < 1:
             for grad in grads:
                 grad.mul_(factor)
         return norm.float()
 
-    def _sum_over_shards(self, value: torch.Tensor) -> torch.Tensor:
+    def unit_tree(self) -> Tree:
+        """What this unit shares with all others under its root."""
+        self._lazy_init()
+        return self._unit.tree
+
+    def sum_over_shards(self, value: torch.Tensor) -> torch.Tensor:
         """All ranks take part, as a sum within each group could differ in its last bit."""
         total = collectives.all_reduce(value.to(self.compute_device), self._all_ranks)
         replicas = self._groups.replicas.size()
