@@ -30,7 +30,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["_fsdp_mt_hook", "fairseq_plugins*", "fsdp_mt*"]),
-    package_data={package: ["py.typed"] for package in ("fairseq_plugins", "fsdp_mt")},
+    package_data={"fairseq_plugins": ["py.typed", "fsdp-mt.marker"], "fsdp_mt": ["py.typed"]},
     install_requires=[
         "babel>=2.14",
         "backports.zstd>=1.0",

@@ -1,35 +1,19 @@
-"""The mends that can't wait for the user dir. Each takes the module that was just imported."""
+"""The changes to fairseq and Hydra that can't wait for the user dir.
+
+Each takes the module that was just imported.
+"""
 
 import dataclasses
 import functools
 import importlib
 import importlib.util
-import os
 import pkgutil
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from _fsdp_mt_hook.folders import is_our_user_dir, user_dir
 from _fsdp_mt_hook.options import FsdpOptions
-
-
-def user_dir() -> str:
-    """The path for fairseq's `--user-dir`, found without importing the plugin."""
-    return _folder_of("fairseq_plugins")
-
-
-def recipes_dir() -> str:
-    """A wheel has the recipes inside the command's package, and a checkout beside it."""
-    package = _folder_of("fsdp_mt_cli")
-    inside = os.path.join(package, "recipes")
-    return inside if os.path.isdir(inside) else os.path.join(os.path.dirname(package), "recipes")
-
-
-def _folder_of(package: str) -> str:
-    spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
-        raise ImportError(f"The package {package} is missing. Install fsdp-mt again.")
-    return os.path.dirname(spec.origin)
 
 
 def scan_plugins_by_import(plugins: Any) -> None:
@@ -107,7 +91,7 @@ def load_plugin_before_launch(utils: Any) -> None:
 
     @functools.wraps(stock_call_main)
     def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> Any:
-        if _names_our_user_dir(cfg):
+        if is_our_user_dir(cfg.common.user_dir):
             importlib.import_module("fairseq.utils").import_user_module(cfg.common)
             if utils.call_main is not call_main:  # the plugin has just put its own in place
                 return utils.call_main(cfg, main, **kwargs)
@@ -119,12 +103,6 @@ def load_plugin_before_launch(utils: Any) -> None:
         return stock_call_main(cfg, main, **kwargs)
 
     utils.call_main = call_main
-
-
-def _names_our_user_dir(cfg: Any) -> bool:
-    """Known by a file of ours, since it may be a checkout's copy and not the installed one."""
-    path = cfg.common.user_dir
-    return bool(path) and os.path.isfile(os.path.join(path, "patches", "trainer_choice.py"))
 
 
 def _is_hydra_1_0() -> bool:

@@ -6,7 +6,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_search_path import SearchPathQuery
 from omegaconf import OmegaConf
 
-from _fsdp_mt_hook.compat import recipes_dir
+from _fsdp_mt_hook.folders import recipes_dir
 
 BASE = "shared/base"
 

@@ -21,7 +21,7 @@ class FsdpOptions:
         metadata={
             "flag": "--recompute-policy",
             "metavar": "POLICY",
-            "help": "all, every:N (every N-th layer) or selective (keep the matrix products); "
+            "help": "all, every:N (every N-th layer) or selective (keep the matmuls' results); "
             "implies --checkpoint-activations",
         },
     )

@@ -50,7 +50,7 @@ def _bytes(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     recipe = train.find_recipe(args.recipe)
-    from fairseq_plugins.config.recipes import compose_recipe
+    from fairseq_plugins.launch.recipe_runs import compose_recipe
     from fairseq_plugins.planning.planner import make_plan
 
     limits = (args.ranks, args.device_memory, args.host_memory)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from _fsdp_mt_hook.compat import recipes_dir
+from _fsdp_mt_hook.folders import recipes_dir
 from fsdp_mt.errors import OptionError
 
 
@@ -29,7 +29,7 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     recipe = find_recipe(args.recipe)
-    from fairseq_plugins.config.recipes import compose_recipe, compose_sweep, train, train_sweep
+    from fairseq_plugins.launch.recipe_runs import compose_recipe, compose_sweep, train, train_sweep
 
     if args.multirun:
         train_sweep(compose_sweep(recipe, args.overrides))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from _fsdp_mt_hook.compat import user_dir
+from _fsdp_mt_hook.folders import user_dir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,1 @@
-"""What fairseq's checkpoints hold and how they are named. `fsdp_mt.serialization` stores them."""
+"""What a checkpoint holds and how it is named. `fsdp_mt.serialization` stores it."""

@@ -8,8 +8,10 @@ from typing import Any
 
 from fairseq.data import Dictionary
 
-from fairseq_plugins.checkpoints.stored_config import as_dict, stored_options
+from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
 from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.config.nodes import Node, as_dict, flag
 
 logger = logging.getLogger(__name__)
 
@@ -20,12 +22,8 @@ ARCHITECTURE = re.compile(
     r"|no_decoder_final_norm|cross_self_attention|no_cross_attention"
     r"|share_all_embeddings|share_decoder_input_output_embed"
 )
-_LANGUAGE_TOKENS = (
-    "encoder_langtok",
-    "decoder_langtok",
-    "lang_tok_replacing_bos_eos",
-    "keep_source_eos",
-)
+# The style only spells the tokens, so the vocabularies' comparison covers it.
+_LANGUAGE_TOKENS = [name for name in TOKEN_SETTINGS if name != "lang_tok_style"]
 
 
 def vocabulary_of(task: Any) -> dict[str, list[str]]:
@@ -41,16 +39,18 @@ def vocabulary_of(task: Any) -> dict[str, list[str]]:
     return symbols
 
 
-def differences(state: Mapping[str, Any], cfg: Any, task: Any, is_new_run: bool) -> list[str]:
+def differences(
+    checkpoint: Checkpoint, model_node: Node, task_node: Node, task: Any, is_new_run: bool
+) -> list[str]:
     """A new run, as in finetuning, may use the weights in another way, as long as they fit."""
-    found = list(_architecture(stored_options(state, "model"), as_dict(cfg.model), is_new_run))
+    found = list(_architecture(checkpoint.options("model"), as_dict(model_node), is_new_run))
     if is_new_run and found:
         logger.warning("The checkpoint was trained with other options: %s", " ".join(found))
         found = []
-    symbols = dict(state.get("task_state") or {})
+    symbols = dict(checkpoint.task_state)
     if not is_new_run:
-        symbols |= state.get("fsdp_mt", {}).get("vocabulary", {})
-        then, now = stored_options(state, "task"), as_dict(cfg.task)
+        symbols |= checkpoint.recorded_symbols
+        then, now = checkpoint.options("task"), as_dict(task_node)
         shared = [key for key in _LANGUAGE_TOKENS if key in then and key in now]
         found += [_line(key, then[key], now[key]) for key in shared if then[key] != now[key]]
     return [*found, *vocabulary_differences(symbols, vocabulary_of(task))]
@@ -87,4 +87,4 @@ def _architecture(then: dict[str, Any], now: dict[str, Any], is_new_run: bool) -
 
 
 def _line(key: str, then: Any, now: Any) -> str:
-    return f"--{key.replace('_', '-')} is {then} there and {now} here."
+    return f"{flag(key)} is {then} there and {now} here."

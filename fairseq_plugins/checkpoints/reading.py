@@ -10,12 +10,13 @@ import numpy as np
 from fairseq.data import Dictionary
 from fairseq.logging import meters
 
+from fairseq_plugins.checkpoints.contents import FORMAT_VERSION, LARGE_PARTS, Checkpoint
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards, join_stock_shards
+from fairseq_plugins.checkpoints.stored_config import sanitize_config
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization import shard_files, torch_files
 from fsdp_mt.serialization.stored_tensors import Key, map_tensors, read_all
 
-FORMAT_VERSION = 3
 EXPORTED_MODEL = "model.pt"
 
 _NUMPY_BUILDERS: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
@@ -38,50 +39,34 @@ _ALLOWED: list[Any] = [
     ),
 ]
 
-# The parts that grow with the model.
-_LARGE = {
-    ("model",),
-    ("last_optimizer_state",),
-    ("extra_state", "ema"),
-    ("extra_state", "ema_fp32_params"),
-}
-
-_are_trusted = False
-
-
-def format_version(task_state: dict[str, Any]) -> int:
-    """The lowest that says all of it, so that earlier releases read what they can."""
-    return 3 if task_state.get("language_settings", {}).get("keep_source_eos") else 2
-
-
-def trust_checkpoints(are_trusted: bool) -> None:
-    """Apply `--trust-checkpoint` to this process. fairseq loads files where no config reaches."""
-    global _are_trusted
-    _are_trusted = are_trusted
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """A full or sharded checkpoint, as a full one in memory."""
-    return read_all(open_checkpoint(path))
-
 
 def open_checkpoint(
     path: str | Path, share: tuple[int, int] | None = (0, 1), trust: bool = False
-) -> dict[str, Any]:
-    """The same, with large tensors that are read whenever they are used, and can't be changed.
+) -> Checkpoint:
+    """A full or sharded one. Its large tensors are read at each use, and can't be changed.
 
     Args:
         share: (rank, ranks), for the share of the checksums to check; or None to check none.
+        trust: whether it may hold pickled objects, which can run any code.
     """
     path = Path(path)
-    read = functools.partial(_read, share=share, trust=trust or _are_trusted)
+    read = functools.partial(_read, share=share, trust=trust)
     is_stock_sharded = not path.exists() and has_stock_shards(path)
     state = join_stock_shards(path, read) if is_stock_sharded else read(path)
 
     def read_if_small(key: Key, tensor: Any) -> Any:
-        return tensor if _LARGE & {key[:1], key[:2]} else read_all(tensor)
+        return tensor if LARGE_PARTS & {key[:1], key[:2]} else read_all(tensor)
 
-    return map_tensors(state, read_if_small)
+    return Checkpoint(path, map_tensors(state, read_if_small))
+
+
+def open_model(
+    path: str | Path, share: tuple[int, int] | None = (0, 1), trust: bool = False
+) -> Checkpoint:
+    """`open_checkpoint` for a caller that builds from the stored config, which is made safe."""
+    checkpoint = open_checkpoint(path, share, trust)
+    sanitize_config(checkpoint.state, path)
+    return checkpoint
 
 
 def _read(path: Path, share: tuple[int, int] | None, trust: bool) -> dict[str, Any]:
@@ -90,8 +75,8 @@ def _read(path: Path, share: tuple[int, int] | None, trust: bool) -> dict[str, A
     state = torch_files.load(path, _ALLOWED, trust)
     if not isinstance(state, dict) or "model" not in state:
         raise CheckpointError(f"{path} is not a fairseq checkpoint: it holds no model.")
-    version = state.get("fsdp_mt", {}).get("format_version", FORMAT_VERSION)
-    if version > FORMAT_VERSION:
+    version = Checkpoint(path, state).format_version
+    if version is not None and version > FORMAT_VERSION:
         raise CheckpointError(
             f"{path} has format version {version}, and this fsdp-mt reads up to {FORMAT_VERSION}. "
             "Upgrade fsdp-mt."

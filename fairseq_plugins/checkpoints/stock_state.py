@@ -6,11 +6,17 @@ from typing import Any
 import torch
 
 from fairseq_plugins.checkpoints.stock_shards import flat_parameters
-from fairseq_plugins.models.layers import FAST_PATH_COPIES
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import flat_part
 
 _State = dict[str, Any]
+
+# fairseq's encoder layers hold these unused copies of their weights, and so do its checkpoints.
+FAST_PATH_COPIES = tuple(
+    f"{name}_{kind}"
+    for name in ("in_proj", "out_proj", "fc1", "fc2")
+    for kind in ("weight", "bias")
+)
 
 
 def without_copies(tensors: Mapping[str, Any]) -> _State:

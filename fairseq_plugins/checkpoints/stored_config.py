@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
+from fairseq_plugins.config.nodes import as_dict
 from fsdp_mt.errors import CheckpointError
 
 # The options whose text fairseq 0.12.2 hands to `eval`.
@@ -29,12 +28,6 @@ def stored_options(state: Mapping[str, Any], node: str) -> dict[str, Any]:
     """One node of the run's config, whether the run was configured by flags or by Hydra."""
     cfg = state.get("cfg")
     return as_dict((cfg.get(node) if cfg else None) or state.get("args"))
-
-
-def as_dict(options: Any) -> dict[str, Any]:
-    if OmegaConf.is_config(options):
-        return OmegaConf.to_container(options, resolve=True, enum_to_str=True)
-    return dict(vars(options) if isinstance(options, argparse.Namespace) else options or {})
 
 
 def sanitize_config(state: Mapping[str, Any], path: str | Path) -> None:

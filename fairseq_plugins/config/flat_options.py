@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from fairseq_plugins.adapters.config_adapter import flag_types
 from fsdp_mt.errors import OptionError, suggest
 
 _ACCEPTED: dict[type, Any] = {bool: bool, int: int, float: int | float}
@@ -20,10 +21,8 @@ def complete_node(
     """
     parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)
     model_class.add_args(parser)
-    types: dict[str, Any] = {"decoder_input_dim": int}  # which presets set, but no flag does
-    for action in parser._actions:
-        is_switch = isinstance(action, argparse._StoreConstAction)
-        types[action.dest] = bool if is_switch else action.type
+    # Presets set decoder_input_dim, but no flag does.
+    types: dict[str, Any] = {"decoder_input_dim": int, **flag_types(parser)}
 
     given = flatten(OmegaConf.to_container(node, resolve=True))
     args = argparse.Namespace(_name=given.pop("_name", None))

@@ -1,59 +1,57 @@
-"""Composes a Hydra recipe with its overrides, and trains it."""
+"""Composes a Hydra recipe with its overrides."""
 
-import itertools
-import logging
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from fairseq import models
 from fairseq.dataclass.initialize import add_defaults, hydra_init
-from hydra._internal.utils import create_config_search_path
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ValueType
+from fairseq.registry import REGISTRIES
+from fairseq.tasks import TASK_DATACLASS_REGISTRY
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from _fsdp_mt_hook.compat import recipes_dir
 from _fsdp_mt_hook.composing import BASE, RecipeLoader
-from fairseq_plugins.config.checks import check_run
+from _fsdp_mt_hook.folders import recipes_dir
+from fairseq_plugins.adapters.config_adapter import create_config_search_path
 from fairseq_plugins.config.flat_options import complete_node, flatten
-from fairseq_plugins.finetuning.configuring import take_architecture
-from fairseq_plugins.launch import sweeps
-from fairseq_plugins.launch.ranks import launch_training
+from fairseq_plugins.config.overrides import parse_override, several_choices, value_of
 from fsdp_mt.errors import OptionError, suggest
 
 # The nodes whose keys depend on the `_name` in them.
 _COMPONENTS = ("task", "model", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
 _GROUPS = ["memory", "precision"]
 
+# Takes the config and the overrides that are yet to be set, by keys like `task.data`.
+ModelFiller = Callable[[DictConfig, Mapping[str, Any]], None]
 
-def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
-    """The full config. Unlike in Hydra, any valid key can be set without `+`, and no other."""
+
+def compose(recipe: Path, overrides: Sequence[str], fill_model: ModelFiller) -> DictConfig:
+    """The full config. Unlike in Hydra, any valid key can be set without `+`, and no other.
+
+    Args:
+        fill_model: may fill in the `model` node, before the components are completed.
+    """
     try:
-        return _compose(recipe, overrides)
+        return _compose(recipe, overrides, fill_model)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise OptionError(f"Can't compose {recipe.name}: {_reason(error)}") from error
     except OptionError as error:
-        for override in map(_parse, overrides):
-            if override.is_sweep_override() and repr(_value(override)) in str(error):
-                raise _several_choices(override) from error
+        for override in map(parse_override, overrides):
+            if override.is_sweep_override() and repr(value_of(override)) in str(error):
+                raise several_choices(override) from error
         raise
 
 
-def _several_choices(override: Any) -> OptionError:
-    return OptionError(f"{override.input_line} has several choices. Keep one, or add --multirun.")
-
-
-def _compose(recipe: Path, overrides: Sequence[str]) -> DictConfig:
-    parsed, listed = [_parse(override) for override in overrides], _listed_defaults(recipe)
+def _compose(recipe: Path, overrides: Sequence[str], fill_model: ModelFiller) -> DictConfig:
+    parsed, listed = [parse_override(override) for override in overrides], _listed_defaults(recipe)
     for_hydra = [o for o in parsed if o.is_delete() or _chooses_a_file(o, recipe)]
-    values = [(o.key_or_group, _value(o)) for o in parsed if o not in for_hydra]
+    values = [(o.key_or_group, value_of(o)) for o in parsed if o not in for_hydra]
     if {BASE, "model"} <= listed:  # a new name alone would keep the values of the listed file
         names = [o for o in parsed if o.key_or_group == "model" and o not in for_hydra]
         for_hydra += [o for o in names if _has_file(recipes_dir(), o)]
@@ -73,25 +71,12 @@ def _compose(recipe: Path, overrides: Sequence[str]) -> DictConfig:
     for key, value in values:
         if key.endswith("._name") or key.startswith("model."):
             _set_freely(cfg, key, value)
-    take_architecture(cfg, dict(values))
+    fill_model(cfg, dict(values))
     _complete_components(cfg)
     for key, value in values:
         if not key.startswith("model."):
             _set_known(cfg, key, value)
     return OmegaConf.create(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
-
-
-def _parse(override: str) -> Any:
-    parser = OverridesParser.create()
-    key, equals, text = override.partition("=")
-    try:
-        return parser.parse_overrides([override])[0]
-    except HydraException:
-        if not equals or text.startswith(("[", "{", "'", '"')):
-            raise OptionError(f"Can't read the override {override!r}. Write KEY=VALUE.") from None
-    # Hydra's grammar has no place for much that paths and patterns hold, unless it is quoted.
-    quoted = text.replace("'", r"\'")
-    return parser.parse_overrides([f"{key}='{quoted}'"])[0]
 
 
 def _listed_defaults(recipe: Path) -> set[str]:
@@ -105,7 +90,7 @@ def _listed_defaults(recipe: Path) -> set[str]:
     return {str(name) for each in entries for name in (each if isinstance(each, dict) else [each])}
 
 
-def _chooses_a_file(override: Any, recipe: Path) -> bool:
+def _chooses_a_file(override: Override, recipe: Path) -> bool:
     """Whether it picks from a config group. A component needs no file: its name is enough."""
     group = override.key_or_group
     if group in _COMPONENTS:
@@ -113,26 +98,19 @@ def _chooses_a_file(override: Any, recipe: Path) -> bool:
     return any(Path(folder, group).is_dir() for folder in (recipe.parent, recipes_dir()))
 
 
-def _has_file(folder: Path | str, override: Any) -> bool:
-    return Path(folder, override.key_or_group, f"{_value(override)}.yaml").is_file()
+def _has_file(folder: Path | str, override: Override) -> bool:
+    return Path(folder, override.key_or_group, f"{value_of(override)}.yaml").is_file()
 
 
-def _for_hydra(override: Any, listed: set[str]) -> str:
+def _for_hydra(override: Override, listed: set[str]) -> str:
     """Hydra wants a `+` before a group if, and only if, the recipe's defaults lack it."""
     if override.is_delete() or "@" in override.get_key_element():
         return override.input_line
     group = override.key_or_group
     if override.is_sweep_override():
-        raise _several_choices(override)
+        raise several_choices(override)
     plus = "" if group in listed or group.startswith("hydra/") else "+"
     return plus + override.input_line.lstrip("+")
-
-
-def _value(override: Any) -> Any:
-    """A comma would ask Hydra for one run a value. Here it is part of the text: en-de,en-fr."""
-    if override.is_sweep_override():
-        return override.input_line.partition("=")[2]
-    return override.value()
 
 
 def _set_freely(cfg: DictConfig, key: str, value: Any) -> None:
@@ -149,9 +127,6 @@ def _set_freely(cfg: DictConfig, key: str, value: Any) -> None:
 
 
 def _complete_components(cfg: DictConfig) -> None:
-    from fairseq.registry import REGISTRIES
-    from fairseq.tasks import TASK_DATACLASS_REGISTRY
-
     known = {name: registry["dataclass_registry"] for name, registry in REGISTRIES.items()}
     known |= {"task": TASK_DATACLASS_REGISTRY, "model": models.ARCH_MODEL_REGISTRY}
     for component in ("task", "model", "criterion", "optimizer", "lr_scheduler"):
@@ -199,65 +174,3 @@ def _reason(error: BaseException) -> str:
     """The innermost cause, without OmegaConf's lines of details."""
     text = str(error.__cause__ or error)
     return " ".join(text.split("\n\tfull_key")[0].split())
-
-
-def train(cfg: DictConfig) -> None:
-    """What `fairseq-hydra-train` does with a config, but with a shorter log."""
-    OmegaConf.set_struct(cfg, True)
-    launch_training(cfg, _train_on_rank)
-
-
-def compose_sweep(recipe: Path, overrides: Sequence[str]) -> list[DictConfig]:
-    """A config for each combination of the overrides' choices, with outputs of its own."""
-    runs = []
-    for chosen in itertools.product(*map(_choices, overrides)):
-        runs.append(compose_recipe(recipe, chosen))
-        sweeps.refuse_launchers(runs[-1])
-        sweeps.set_apart(runs[-1], sweeps.run_name(recipe.stem, chosen, overrides))
-    return runs
-
-
-def _choices(text: str) -> list[str]:
-    override = _parse(text)
-    if not override.is_sweep_override():
-        return [text]
-    is_countable = override.value_type not in (
-        ValueType.INTERVAL_SWEEP,
-        ValueType.GLOB_CHOICE_SWEEP,
-    )
-    if not (is_countable and (values := list(override.sweep_string_iterator()))):
-        raise OptionError(f"Can't sweep over {text}. List the values, as in KEY=1,2.")
-    return [f"{override.get_key_element()}={value}" for value in values]
-
-
-def train_sweep(runs: Sequence[DictConfig]) -> None:
-    """One after the other. All are checked first, so that none is refused hours later."""
-    for cfg in runs:
-        check_run(cfg)
-    for number, cfg in enumerate(runs, 1):
-        title = f"Run {number} of {len(runs)}: {cfg.checkpoint.save_dir}"
-        if sweeps.has_ended(cfg):
-            print(f"{title} has ended already", flush=True)
-            continue
-        print(title, flush=True)
-        with sweeps.one_of_several():
-            train(cfg)
-
-
-def _train_on_rank(cfg: DictConfig) -> None:
-    from fairseq_cli import train as fairseq_train
-
-    logging.basicConfig(
-        format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-        level=logging.WARNING if cfg.distributed_training.distributed_rank else logging.INFO,
-        stream=sys.stdout,
-        force=True,
-    )
-    # fairseq logs the whole config and model as objects, and every step of making batches.
-    fairseq_train.logger.addFilter(
-        lambda record: isinstance(record.msg, str) and not record.msg.startswith("num. ")
-    )
-    for name in ("fairseq.data", "fairseq.tasks", "fairseq.trainer", "fairseq.utils"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    fairseq_train.main(cfg)

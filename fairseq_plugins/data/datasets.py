@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from fairseq import data as stock
 
+from fairseq_plugins.adapters.dataset_adapter import indices_in_pass, sampled_sentences
 from fairseq_plugins.data.collation import BatchCollater
 from fairseq_plugins.data.unwrapping import UnsupportedDataError, unknown, unwrap_corpus
 
@@ -58,12 +59,12 @@ class ConcatDataset(_Vectorized, stock.ConcatDataset):
 class SampledMultiDataset(_Vectorized, stock.SampledMultiDataset):
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         corpora = np.searchsorted(self.cumulated_sizes, indices, side="right")
-        return corpora, self._cur_indices[indices]
+        return corpora, sampled_sentences(self, indices)
 
 
 class SampledMultiEpochDataset(SampledMultiDataset, stock.SampledMultiEpochDataset):
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return super()._locate(self._map_epoch_index_to_global(indices))
+        return super()._locate(indices_in_pass(self, indices))
 
 
 _SUBCLASSES = {

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fairseq_plugins.adapters.dataset_adapter import mapped_arrays
 from fairseq_plugins.data.unwrapping import NO_TOKEN, Shard
 
 
@@ -32,8 +33,8 @@ class _MappedFile:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset  # which closes the files when it is deleted
-        self.sizes, self.pointers = dataset.sizes, dataset._index._pointers
-        self.tokens = np.frombuffer(dataset._bin_buffer, dataset._index.dtype)
+        self.sizes = dataset.sizes
+        self.pointers, self.tokens = mapped_arrays(dataset)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling a view would copy the corpus, whereas the dataset maps its files again.

@@ -4,11 +4,10 @@ import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fairseq_plugins.checkpoints.reading import find_checkpoint, open_checkpoint
+from fairseq_plugins.checkpoints.reading import find_checkpoint, open_model
 from fairseq_plugins.checkpoints.save_dir import SaveDir
-from fairseq_plugins.checkpoints.stored_config import sanitize_config, stored_options
 from fairseq_plugins.config.flat_options import flatten
-from fairseq_plugins.tasks.language_settings import stored_settings
+from fairseq_plugins.config.settings import CheckpointSettings
 from fsdp_mt.corpus.preparation.prepare_options import TrainedVocabulary
 from fsdp_mt.errors import CheckpointError, OptionError
 
@@ -23,23 +22,21 @@ class BaseModel(NamedTuple):
 
 def open_base(model: Path, trust: bool) -> BaseModel:
     """Reads no weights, and leaves the checksums to whoever does."""
-    path = find_checkpoint(model)
-    state = open_checkpoint(path, share=None, trust=trust)
-    sanitize_config(state, path)
-    if "language_settings" not in (state.get("task_state") or {}):
-        raise CheckpointError(
-            f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
-            "fsdp_translation. Convert it with `fsdp-mt import` first."
-        )
-    options = flatten(stored_options(state, "model"))
-    origin = stored_options(state, "checkpoint").get("finetune_from_model")
-    return BaseModel(path, options, stored_settings(state), state["task_state"], origin)
+    checkpoint = open_model(find_checkpoint(model), share=None, trust=trust)
+    checkpoint.require_vocabulary("Convert it with `fsdp-mt import` first.")
+    return BaseModel(
+        path=checkpoint.path,
+        options=flatten(checkpoint.options("model")),
+        settings=checkpoint.language_settings,
+        task_state=checkpoint.task_state,
+        origin=checkpoint.options("checkpoint").get("finetune_from_model"),
+    )
 
 
-def refuse_own_folder(saving: Any) -> None:
-    """For the `checkpoint` node of a run that is given nothing but the model's path."""
+def refuse_own_folder(model: Path, saving: CheckpointSettings) -> None:
+    """For a run that is given nothing but the model's path."""
     folder = SaveDir(saving)
-    model, home = Path(saving.finetune_from_model), folder.path.resolve()
+    home = folder.path.resolve()
     if model.resolve() in (home, *(home / path.name for path in folder.checkpoints())):
         raise OptionError(
             f"{model} is the model to finetune, and the run would save over it. Choose "
@@ -47,17 +44,13 @@ def refuse_own_folder(saving: Any) -> None:
         )
 
 
-def base_of_run(saving: Any, trust: bool) -> BaseModel:
-    """A run that has begun is its own base, and so resumes after the model is gone.
-
-    Args:
-        saving: the `checkpoint` node of its config.
-    """
+def base_of_run(model: Path, saving: CheckpointSettings, trust: bool) -> BaseModel:
+    """A run that has begun is its own base, and so resumes after the model is gone."""
     folder = SaveDir(saving)
     for path in sorted(folder.checkpoints(), key=folder.last.__ne__):
         with contextlib.suppress(CheckpointError):  # resuming reports it
             return open_base(path, trust)
-    return open_base(Path(saving.finetune_from_model), trust)
+    return open_base(model, trust)
 
 
 def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:

@@ -12,13 +12,15 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from fairseq_plugins.adapters.config_adapter import has_flag
 from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.checkpoints.save_dir import SaveDir
 from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.config.modes import fsdp_options
+from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.finetuning.base_model import base_of_run, refuse_own_folder
 from fairseq_plugins.finetuning.fixed_options import architecture_of, name_of, refuse_contradictions
 from fairseq_plugins.finetuning.language_tokens import take_languages, token_options
-from fairseq_plugins.training.model_setup import fsdp_options
 from fsdp_mt.errors import CheckpointError, FsdpMtError, OptionError, describe
 
 logger = logging.getLogger(__name__)
@@ -35,14 +37,15 @@ def parse_for_finetuning(
     **kwargs: Any,
 ) -> Any:
     """fairseq's `parse_args_and_arch`, with the model's options as the defaults of the flags."""
-    is_training = "--max-update" in parser._option_string_actions
+    is_training = has_flag(parser, "--max-update")
     first = parser.parse_known_args(words)[0] if is_training else None
     if first is None or first.arch or not first.finetune_from_model:
         return parse(parser, words, *args, modify_parser=modify_parser, **kwargs)
 
     try:
-        refuse_own_folder(first)
-        base = base_of_run(first, first.fsdp_trust_checkpoint)
+        model, saving = Path(first.finetune_from_model), CheckpointSettings.read(first)
+        refuse_own_folder(model, saving)
+        base = base_of_run(model, saving, first.fsdp_trust_checkpoint)
         defaults = {"arch": name_of(base), "task": _TASK} | architecture_of(base.options)
         defaults |= token_options(base, {})
 
@@ -72,12 +75,13 @@ def take_architecture(cfg: DictConfig, pending: Mapping[str, Any] | None = None)
 
     if not isinstance(cfg.model, DictConfig) or ("_name" in cfg.model and cfg.model._name):
         return
-    saving = argparse.Namespace(**node("checkpoint"))
+    saving = CheckpointSettings.read(argparse.Namespace(**node("checkpoint")))
     if saving.finetune_from_model == "???":
         raise OptionError("No model is given. Add checkpoint.finetune_from_model=MODEL.")
     if saving.finetune_from_model:
-        refuse_own_folder(saving)
-        base = base_of_run(saving, bool(node("fsdp").get("trust_checkpoint")))
+        model = Path(saving.finetune_from_model)
+        refuse_own_folder(model, saving)
+        base = base_of_run(model, saving, bool(node("fsdp").get("trust_checkpoint")))
         given = flatten(OmegaConf.to_container(cfg.model, resolve=True))
         given = {key: value for key, value in given.items() if value is not None}
         tokens = {key: value for key, value in node("task").items() if "_positions" not in key}
@@ -95,14 +99,14 @@ def take_task(cfg: DictConfig, stock_only_feature: str | None) -> None:
     Args:
         stock_only_feature: the flag, if any, for which fairseq's own trainer loads the weights.
     """
-    saving = cfg.checkpoint
+    saving = CheckpointSettings.read(cfg.checkpoint)
     if not saving.finetune_from_model or getattr(cfg.task, "_name", None) != _TASK:
         return
+    model = Path(saving.finetune_from_model)
     try:
-        base = base_of_run(saving, fsdp_options(cfg).trust_checkpoint)
+        base = base_of_run(model, saving, fsdp_options(cfg).trust_checkpoint)
     except CheckpointError:
         return  # it is stock fairseq's, and the run has the options; or loading reports its fault
-    model = Path(saving.finetune_from_model)
     is_resumed = base.path == SaveDir(saving).last
     if is_resumed and not _is_within(base.origin, model):
         logger.warning(
@@ -116,7 +120,7 @@ def take_task(cfg: DictConfig, stock_only_feature: str | None) -> None:
             f"A run with {stock_only_feature} can't add languages or pieces to a model. Drop it."
         )
     if stock_only_feature and model.is_dir():
-        saving.finetune_from_model = str(find_checkpoint(model))
+        cfg.checkpoint.finetune_from_model = str(find_checkpoint(model))
 
 
 def _is_within(origin: str | None, model: Path) -> bool:

@@ -7,10 +7,10 @@ from fairseq.models import ARCH_MODEL_REGISTRY
 from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_plugins.checkpoints.differences import ARCHITECTURE
+from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.finetuning.base_model import BaseModel
 from fairseq_plugins.finetuning.language_tokens import changed_tokens
 from fairseq_plugins.models.transformer import FsdpTransformer
-from fairseq_plugins.tasks.task_options import flag
 from fsdp_mt.errors import OptionError
 
 _POSITIONS = {

@@ -8,6 +8,8 @@ import torch
 from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from torch import Tensor
 
+from fairseq_plugins.checkpoints.contents import Checkpoint
+
 logger = logging.getLogger(__name__)
 
 _TABLES = {
@@ -17,14 +19,14 @@ _TABLES = {
 }
 
 
-def grown(state: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+def grown(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint:
     """The checkpoint for a task with the state `now`. It is unchanged unless all ids are kept."""
-    then, sides = state.get("task_state") or {}, set(_TABLES.values())
-    if not ("language_settings" in then and "language_settings" in now):
-        return state
+    then, sides = checkpoint.task_state, set(_TABLES.values())
+    if not (checkpoint.carries_vocabulary and "language_settings" in now):
+        return checkpoint
     is_kept = all(now[side][: len(then[side])] == then[side] for side in sides)
     if not is_kept or all(len(now[side]) == len(then[side]) for side in sides):
-        return state
+        return checkpoint
 
     settings = now["language_settings"]
     tokens = {get_lang_tok(code, settings["lang_tok_style"]) for code in settings["langs"]}
@@ -41,13 +43,7 @@ def grown(state: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
         larger = {key: _grow(weights[n], now[_TABLES[n]], tokens) for key, n in tied.items()}
         return weights | {name: larger[id(weights[name])] for name in names}
 
-    extra = state.get("extra_state", {})
-    averages = {key: grow(extra[key]) for key in ("ema", "ema_fp32_params") if extra.get(key)}
-    return state | {
-        "model": grow(state["model"]),
-        "extra_state": extra | averages,
-        "task_state": then | {side: now[side] for side in sides},
-    }
+    return checkpoint.with_vocabulary({side: now[side] for side in sides}, grow)
 
 
 def _grow(table: Tensor, symbols: list[str], tokens: set[str]) -> Tensor:

@@ -11,11 +11,12 @@ from fairseq.data import Dictionary
 from fairseq.dataclass.utils import merge_with_parent
 from omegaconf import DictConfig, open_dict
 
+from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences, vocabulary_of
-from fairseq_plugins.checkpoints.stored_config import as_dict
+from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
+from fairseq_plugins.config.nodes import as_dict, flag
 from fairseq_plugins.finetuning.base_model import BaseModel
-from fairseq_plugins.tasks.language_settings import TOKEN_SETTINGS, stored_settings
-from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, flag, to_stock_args
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
 from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.corpus.languages import new_languages
 from fsdp_mt.errors import DataError
@@ -66,13 +67,13 @@ def take_languages(task: DictConfig, base: BaseModel) -> bool:
     return bool(added) or size > len(symbols)
 
 
-def warn_of_moved_ids(state: Mapping[str, Any], task: Any) -> None:
+def warn_of_moved_ids(checkpoint: Checkpoint, task: Any) -> None:
     """For a model of a stock task. Its rows load by shape, and a run may mean to reuse them."""
-    if "language_settings" in (state.get("task_state") or {}):
+    if checkpoint.carries_vocabulary:
         return
-    recorded = state.get("fsdp_mt", {}).get("vocabulary", {})
+    recorded = checkpoint.recorded_symbols
     shifts = list(vocabulary_differences(recorded, vocabulary_of(task)))
-    then, now = stored_settings(state).get("langs"), getattr(task, "langs", None)
+    then, now = checkpoint.language_settings.get("langs"), getattr(task, "langs", None)
     if not recorded and then and now and then != now:
         shifts.append(
             f"Its languages are {','.join(then)}, and this run's {','.join(now)}. Unless the "

@@ -1,22 +1,18 @@
 """Translates raw text with nothing but a checkpoint."""
 
-import argparse
 import logging
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoints.reading import find_checkpoint, open_checkpoint
-from fairseq_plugins.checkpoints.stored_config import sanitize_config
+from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.inference.decoding import DecodingJob, Found
-from fairseq_plugins.tasks.task_options import to_stock_args
-from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
+from fairseq_plugins.inference.trained import load_trained, open_trained
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
-from fsdp_mt.errors import CheckpointError, OptionError
+from fsdp_mt.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +30,8 @@ class Translator:
     """
 
     def __init__(self, model: str | Path, trust_checkpoint: bool = False) -> None:
-        state = open_trained(find_checkpoint(Path(model)), trust_checkpoint)
-        self._task, self._model, self.pairs = load_trained(state)
+        checkpoint = open_trained(find_checkpoint(Path(model)), trust_checkpoint)
+        self._task, self._model, self.pairs = load_trained(checkpoint)
         self.languages: list[str] = list(self._task.langs)
         self._reported: set[Pair] = set()
         if self._task.subwords is None:
@@ -74,32 +70,3 @@ class Translator:
         for batch in job.batches():
             found |= job.decode(batch, self._model, self._device)
         return job.lines(found)
-
-
-def open_trained(path: Path, trust: bool) -> dict[str, Any]:
-    """A checkpoint that carries its vocabulary, with its weights still on disk."""
-    state = open_checkpoint(path, trust=trust)
-    sanitize_config(state, path)
-    if "language_settings" not in (state.get("task_state") or {}):
-        raise CheckpointError(
-            f"{path} doesn't carry its vocabulary, as it wasn't trained with the task "
-            "fsdp_translation. Decode it with fairseq-generate and --user-dir, or convert it with "
-            "`fsdp-mt import`."
-        )
-    return state
-
-
-def load_trained(state: dict[str, Any]) -> tuple[FsdpTranslationTask, Any, list[Pair]]:
-    """Its task, its model on the CPU, and the directions that it was trained on."""
-    task_state = state["task_state"]
-    trained = task_state.get("directions") or task_state["language_settings"]["lang_pairs"]
-    pairs = parse_pairs(",".join(trained))
-    cfg = inference_config(source_lang=pairs[0].source, target_lang=pairs[0].target)
-    task = FsdpTranslationTask.from_state(to_stock_args(cfg), task_state)
-
-    options = state["cfg"]["model"]
-    options = options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)
-    model = task.build_model(options, from_checkpoint=True)
-    model.load_state_dict(state["model"])
-    model.make_generation_fast_()
-    return task, model, pairs

@@ -7,11 +7,10 @@ it finds no `scontrol`.
 import logging
 import os
 import subprocess
-from typing import Any
 
 import torch
+from omegaconf import DictConfig
 
-from fairseq_plugins.training.strategies.sharded import uses_cuda
 from fsdp_mt.errors import OptionError
 
 logger = logging.getLogger(__name__)
@@ -36,28 +35,31 @@ def warn_if_tasks_stay_apart() -> None:
         )
 
 
-def join_job(cfg: Any) -> int:
-    """Set where the ranks meet, their number and this task's first. Returns how many it runs."""
-    options = cfg.distributed_training
+def join_job(options: DictConfig, on_gpu: bool) -> int:
+    """Set where the ranks meet, their number and this task's first. Returns how many it runs.
+
+    Args:
+        options: the `distributed_training` node.
+    """
     nodes, tasks, task = (_number(f"SLURM_{name}") for name in ("NNODES", "NTASKS", "PROCID"))
     if tasks > 1 and "SLURM_STEP_NODELIST" not in os.environ:
         raise OptionError(f"The job has {tasks} tasks, but only this one has started. Use srun.")
-    count = _ranks_on_a_node(cfg, nodes) if tasks == nodes else 1
+    count = _ranks_on_a_node(options, on_gpu, nodes) if tasks == nodes else 1
     options.distributed_init_method = f"tcp://{_first_host()}:{options.distributed_port}"
     options.distributed_world_size, options.distributed_rank = tasks * count, task * count
-    if tasks != nodes or (count == 1 and not uses_cuda(cfg)):
+    if tasks != nodes or (count == 1 and not on_gpu):
         options.distributed_no_spawn = True
-        sees_only_its_own = uses_cuda(cfg) and torch.cuda.device_count() == 1  # --gpus-per-task
+        sees_only_its_own = on_gpu and torch.cuda.device_count() == 1  # --gpus-per-task
         options.device_id = 0 if sees_only_its_own else _number("SLURM_LOCALID")
     elif options.distributed_no_spawn and count > 1:
         raise OptionError("--distributed-no-spawn needs one SLURM task for each rank. Drop it.")
     return count
 
 
-def _ranks_on_a_node(cfg: Any, nodes: int) -> int:
-    if uses_cuda(cfg):
+def _ranks_on_a_node(options: DictConfig, on_gpu: bool, nodes: int) -> int:
+    if on_gpu:
         return torch.cuda.device_count()
-    size = cfg.distributed_training.distributed_world_size
+    size = options.distributed_world_size
     if size > 1 and size % nodes:
         raise OptionError(
             f"--distributed-world-size is {size}, which {nodes} nodes can't share evenly. Make it "

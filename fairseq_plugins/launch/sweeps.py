@@ -9,17 +9,19 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from fairseq.logging import progress_bar
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from fairseq_plugins.adapters.config_adapter import parent_of
+from fairseq_plugins.adapters.process_state import close_tensorboard_writers
 from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.save_dir import SaveDir
+from fairseq_plugins.config.modes import fsdp_options
+from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.launch import signals, slurm
-from fairseq_plugins.training.model_setup import fsdp_options
-from fairseq_plugins.training.persistence import loop_state
+from fairseq_plugins.training.persistence import loop_records
 from fsdp_mt.errors import CheckpointError, OptionError
 from fsdp_mt.sharding.runtime import trace
 
@@ -59,7 +61,7 @@ def _bare(value: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", value).strip("-")
 
 
-def refuse_launchers(cfg: Any) -> None:
+def refuse_launchers(cfg: DictConfig) -> None:
     """Their ranks would meet at the same address for each run, and find the last run's entries."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise OptionError(
@@ -73,9 +75,9 @@ def refuse_launchers(cfg: Any) -> None:
         )
 
 
-def set_apart(cfg: Any, name: str, kept: Collection[str] = ()) -> None:
+def set_apart(cfg: DictConfig, name: str, kept: Collection[str] = ()) -> None:
     """Put the name into each output path, but for those whose keys are in `kept`."""
-    saving = cfg.checkpoint
+    saving = CheckpointSettings.read(cfg.checkpoint)
     if "save_dir" not in kept and SaveDir(saving).checkpoints():
         logger.warning(
             "A run of this sweep saves in %s, and doesn't resume the checkpoints in %s itself. "
@@ -89,22 +91,21 @@ def set_apart(cfg: Any, name: str, kept: Collection[str] = ()) -> None:
             cfg[node][key] = str(own)
 
 
-def has_ended(cfg: Any) -> bool:
+def has_ended(cfg: DictConfig) -> bool:
     """Whether the run has used up its updates or its patience. fairseq would train on even so."""
-    trust = fsdp_options(cfg).trust_checkpoint
+    last = SaveDir(CheckpointSettings.read(cfg.checkpoint)).last
     try:
-        state = open_checkpoint(SaveDir(cfg.checkpoint).last, share=None, trust=trust)
-        updates = state["optimizer_history"][-1]["num_updates"]
+        checkpoint = open_checkpoint(last, share=None, trust=fsdp_options(cfg).trust_checkpoint)
     except (CheckpointError, LookupError):  # the run starts afresh, or reports the fault
         return False
-    waited = state.get("extra_state", {}).get("patience", {}).get("num_runs", 0)
+    updates, waited = checkpoint.num_updates or 0, checkpoint.patience.get("num_runs", 0)
     return 0 < cfg.optimization.max_update <= updates or 0 < cfg.checkpoint.patience <= waited
 
 
 @contextlib.contextmanager
 def one_of_several() -> Iterator[None]:
     """Let a run leave nothing to the next in this process, and a signal end them all."""
-    loop_state.set_loop_state({})
+    loop_records.reset()
     heard = signals.count()
     with _own_logs():
         yield
@@ -127,13 +128,12 @@ def _own_logs() -> Iterator[None]:
             for handler in set(log.handlers) - earlier:
                 log.removeHandler(handler)
                 handler.close()
-        while progress_bar._tensorboard_writers:
-            progress_bar._tensorboard_writers.popitem()[1].close()
+        close_tensorboard_writers()
     if getattr(progress_bar.wandb, "run", None):
         progress_bar.wandb.finish()
 
 
-def as_hydras_job(cfg: Any) -> contextlib.AbstractContextManager[None]:
+def as_hydras_job(cfg: DictConfig) -> contextlib.AbstractContextManager[None]:
     """Keep this config apart from the others, if Hydra is running it as part of a sweep."""
     if not HydraConfig.initialized() or OmegaConf.is_missing(HydraConfig.get().job, "num"):
         return contextlib.nullcontext()
@@ -149,9 +149,9 @@ def as_hydras_job(cfg: Any) -> contextlib.AbstractContextManager[None]:
     return one_of_several()
 
 
-def _outputs_of_its_own(cfg: Any, hydra: Any) -> Iterator[str]:
+def _outputs_of_its_own(cfg: DictConfig, hydra: DictConfig) -> Iterator[str]:
     """The keys of the paths that the user's config already makes differ from run to run."""
-    written = OmegaConf.to_container(hydra._get_parent())  # `cfg` has lost its interpolations
+    written = OmegaConf.to_container(parent_of(hydra))  # `cfg` has lost its interpolations
     has_own_folder = "${" in written["hydra"]["sweep"]["subdir"]
     swept = {key for key, _ in _swept(hydra.overrides.task, sys.argv)}
     for key, node in _OUTPUTS.items():
@@ -162,7 +162,7 @@ def _outputs_of_its_own(cfg: Any, hydra: Any) -> Iterator[str]:
             yield key
 
 
-def _find_inputs(cfg: Any, start: str) -> None:
+def _find_inputs(cfg: DictConfig, start: str) -> None:
     """Hydra has left the folder in which the user typed these paths."""
     for node, keys in _INPUTS.items():
         for key in keys:

@@ -1,13 +1,12 @@
 """The named sizes of `fsdp_transformer`."""
 
-import copy
 import functools
 from argparse import Namespace
 from typing import Any
 
-from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_REGISTRY, register_model_architecture
+from fairseq.models import register_model_architecture
 from fairseq.models.transformer import base_architecture
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from fairseq_plugins.config.flat_options import complete_node
 from fairseq_plugins.models.transformer import FsdpTransformer
@@ -48,23 +47,6 @@ def _apply(preset: dict[str, Any], args: Namespace | DictConfig) -> None:
     for key, value in preset.items():
         vars(args).setdefault(key, value)
     base_architecture(args)
-
-
-def is_ours(options: Any) -> bool:
-    """Whether a config's `model` node is one of `fsdp_transformer`, or of a subclass."""
-    model_class = ARCH_MODEL_REGISTRY.get(getattr(options, "_name", None), object)
-    return issubclass(model_class, FsdpTransformer)
-
-
-def complete_options(options: Namespace | DictConfig) -> dict[str, Any]:
-    """Such a node with all its values. Under plain Hydra, the preset has yet to be applied."""
-    if isinstance(options, DictConfig):
-        node = OmegaConf.create(OmegaConf.to_container(options, resolve=True))
-        ARCH_CONFIG_REGISTRY[node._name](node)
-        options = Namespace(**OmegaConf.to_container(node))
-    options = copy.copy(options)
-    base_architecture(options)  # which a user's own architecture may have left out
-    return vars(options)
 
 
 for _name, _values in _PRESETS.items():

@@ -7,15 +7,19 @@ and a criterion that changes the tokens, as for noise or R-Drop, can't leave a s
 from torch import Tensor
 
 from fsdp_mt.batching.packed import PackedBatch
+from fsdp_mt.torch_compat import version_of
+
+_KEY = "_packed"
 
 
 def attach(batch: PackedBatch, source: Tensor, target: Tensor) -> None:
-    vars(source)["_packed"] = batch, target, source._version, target._version
+    vars(source)[_KEY] = batch, target, version_of(source), version_of(target)
 
 
 def attached(source: Tensor | None, target: Tensor | None) -> PackedBatch | None:
     """The batch that was made from these very tensors, unless they have changed since."""
-    if source is None or target is None or not hasattr(source, "_packed"):
+    if source is None or target is None or _KEY not in vars(source):
         return None
-    batch, original, *versions = source._packed
-    return batch if original is target and versions == [source._version, target._version] else None
+    batch, original, *versions = vars(source)[_KEY]
+    is_same = original is target and versions == [version_of(source), version_of(target)]
+    return batch if is_same else None

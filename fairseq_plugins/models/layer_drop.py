@@ -20,5 +20,5 @@ class KeyedLayerDrop(LayerDropModuleList):
         if self.key is None or not self.training:
             return super().__iter__()
         draws = np.random.default_rng(self.key).random(len(self))
-        layers = zip(self._modules.values(), draws, strict=True)
+        layers = zip(nn.ModuleList.__iter__(self), draws, strict=True)
         return (layer for layer, draw in layers if draw > self.p)

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from fairseq import utils
+from fairseq.models.transformer import TransformerConfig
+from fairseq.models.transformer.transformer_config import EncDecBaseConfig
 from fairseq.modules import FairseqDropout, LayerNorm
 from torch import Tensor, nn
 
+from fairseq_plugins.checkpoints.stock_state import FAST_PATH_COPIES
 from fsdp_mt.nn.attention import attend, attention_weights
 from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.dropout import dropout
@@ -18,13 +21,6 @@ from fsdp_mt.nn.packing import Packing
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
 Cache = dict[str, tuple[Tensor, Tensor]]
-
-# fairseq's encoder layers hold these unused copies of their weights, and so do its checkpoints.
-FAST_PATH_COPIES = tuple(
-    f"{name}_{kind}"
-    for name in ("in_proj", "out_proj", "fc1", "fc2")
-    for kind in ("weight", "bias")
-)
 
 
 class Dropout(FairseqDropout):
@@ -88,7 +84,7 @@ class _Layer(nn.Module):
 
     compiled_shape: torch.Size | None = None  # of the rows for which it is compiled
 
-    def __init__(self, cfg: Any, side: Any, name: str) -> None:
+    def __init__(self, cfg: TransformerConfig, side: EncDecBaseConfig, name: str) -> None:
         super().__init__()
         self.normalize_before = side.normalize_before
         self.activation_fn = utils.get_activation_fn(str(cfg.activation_fn))
@@ -99,7 +95,7 @@ class _Layer(nn.Module):
         )
         self.self_attn_layer_norm = LayerNorm(side.embed_dim, export=cfg.export)
 
-    def _add_feed_forward(self, cfg: Any, side: Any) -> None:
+    def _add_feed_forward(self, cfg: TransformerConfig, side: EncDecBaseConfig) -> None:
         self.fc1 = Linear(side.embed_dim, side.ffn_embed_dim)
         self.fc2 = LastLinear(side.ffn_embed_dim, side.embed_dim)
         self.final_layer_norm = LayerNorm(side.embed_dim, export=cfg.export)
@@ -143,7 +139,7 @@ class _Layer(nn.Module):
 
 
 class EncoderLayer(_Layer):
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: TransformerConfig) -> None:
         super().__init__(cfg, cfg.encoder, "TransformerEncoderLayerBase")
         self._add_feed_forward(cfg, cfg.encoder)
 
@@ -156,7 +152,7 @@ class EncoderLayer(_Layer):
 
 
 class DecoderLayer(_Layer):
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: TransformerConfig) -> None:
         side = cfg.decoder
         super().__init__(cfg, side, "TransformerDecoderLayerBase")
         self.encoder_attn = Attention(

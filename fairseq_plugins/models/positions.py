@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from fairseq import modules
 from torch import Tensor
 
+from fairseq_plugins.adapters.module_adapter import like_the_model
 from fsdp_mt.errors import OptionError
 
 
@@ -28,7 +29,7 @@ class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
         if table is None or size > table.size(0):
             self._outgrown += (table,)
             table = self.get_embedding(2 * size, self.embedding_dim, self.padding_idx)
-        if (table := table.to(self._float_tensor)) is not self.weights:
+        if (table := like_the_model(table, self)) is not self.weights:
             self.weights = table
         return table.index_select(0, positions)
 

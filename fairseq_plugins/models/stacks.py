@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fairseq.distributed import fsdp_wrap
-from fairseq.models.transformer import TransformerDecoderBase, TransformerEncoderBase
+from fairseq.models.transformer import (
+    TransformerConfig,
+    TransformerDecoderBase,
+    TransformerEncoderBase,
+)
 from torch import Tensor, nn
 
+from fairseq_plugins.adapters.module_adapter import incremental_key
 from fairseq_plugins.models.layers import Cache, DecoderLayer, Dropout, EncoderLayer
 from fairseq_plugins.models.positions import embed_positions
 from fsdp_mt.batching.packed import PackedBatch
@@ -48,7 +53,7 @@ class Pass:
         )
 
 
-def _with_memory_savers(layer: nn.Module, cfg: Any) -> nn.Module:
+def _with_memory_savers(layer: nn.Module, cfg: TransformerConfig) -> nn.Module:
     """Recompute inside, shard outside. `fsdp_wrap` does nothing unless the run is sharded."""
     if cfg.checkpoint_activations:
         layer = checkpoint_wrapper(layer, offload_to_cpu=cfg.offload_activations)
@@ -69,11 +74,11 @@ def _embed(stack: Any, side: Side) -> Tensor:
 class Encoder(TransformerEncoderBase):
     skips_padding = True
 
-    def __init__(self, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> None:
+    def __init__(self, cfg: TransformerConfig, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerEncoder")
 
-    def build_encoder_layer(self, cfg: Any) -> nn.Module:
+    def build_encoder_layer(self, cfg: TransformerConfig) -> nn.Module:
         return _with_memory_savers(EncoderLayer(cfg), cfg)
 
     def embed(self, state: Pass) -> None:
@@ -111,12 +116,14 @@ class Encoder(TransformerEncoderBase):
 
 
 class Decoder(TransformerDecoderBase):
-    def __init__(self, cfg: Any, dictionary: Any, embed_tokens: nn.Embedding) -> None:
+    def __init__(self, cfg: TransformerConfig, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerDecoder")
         self.need_attn = False
 
-    def build_decoder_layer(self, cfg: Any, no_encoder_attn: bool = False) -> nn.Module:
+    def build_decoder_layer(
+        self, cfg: TransformerConfig, no_encoder_attn: bool = False
+    ) -> nn.Module:
         return _with_memory_savers(DecoderLayer(cfg), cfg)
 
     def embed(self, state: Pass) -> None:
@@ -175,7 +182,7 @@ class Decoder(TransformerDecoderBase):
     def _caches(self, incremental_state: dict[str, Any] | None) -> list[Cache] | None:
         if incremental_state is None:
             return None
-        key = self._get_full_incremental_state_key("caches")
+        key = incremental_key(self, "caches")
         return incremental_state.setdefault(key, [{} for _ in range(self.num_layers)])
 
     def reorder_incremental_state(

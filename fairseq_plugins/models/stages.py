@@ -33,11 +33,6 @@ class _Layer(NamedTuple):
     multiplies: bool  # or only looks its weights up
 
 
-def count_layers(encoder_layers: int, decoder_layers: int) -> int:
-    """As in fairseq's own pipeline, each stack has an embedding before it and an end after it."""
-    return encoder_layers + decoder_layers + 4
-
-
 def layer_costs(model: Any) -> list[int]:
     """A weight costs 1 for its memory, and 1 more if every token is multiplied by it."""
     return [

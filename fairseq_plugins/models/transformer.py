@@ -64,11 +64,15 @@ class FsdpTransformer(QuickModes, TransformerModelBase):
         return Embedding.from_pretrained(stock.weight, False, stock.padding_idx)
 
     @classmethod
-    def build_encoder(cls, cfg: Any, src_dict: Any, embed_tokens: nn.Embedding) -> Encoder:
+    def build_encoder(
+        cls, cfg: TransformerConfig, src_dict: Any, embed_tokens: nn.Embedding
+    ) -> Encoder:
         return Encoder(cfg, src_dict, embed_tokens)
 
     @classmethod
-    def build_decoder(cls, cfg: Any, tgt_dict: Any, embed_tokens: nn.Embedding) -> Decoder:
+    def build_decoder(
+        cls, cfg: TransformerConfig, tgt_dict: Any, embed_tokens: nn.Embedding
+    ) -> Decoder:
         return Decoder(cfg, tgt_dict, embed_tokens)
 
     def forward(
@@ -106,7 +110,7 @@ class FsdpTransformer(QuickModes, TransformerModelBase):
         return type(self).forward is FsdpTransformer.forward
 
 
-def _check(cfg: Any, task: Any) -> None:
+def _check(cfg: TransformerConfig, task: Any) -> None:
     problems = [
         f"fsdp_transformer has no --{option.replace('.', '-').replace('_', '-')}. Drop it, or use "
         "--arch transformer, which can be sharded too."

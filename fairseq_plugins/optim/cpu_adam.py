@@ -8,6 +8,7 @@ import torch
 from fairseq.optim import FairseqOptimizer
 from fairseq.optim.cpu_adam import FairseqCPUAdam
 
+from fairseq_plugins.adapters.optimizer_adapter import set_torch_optimizer
 from fsdp_mt.errors import OptionError
 from fsdp_mt.optim.adam import FusedAdam
 
@@ -15,7 +16,7 @@ from fsdp_mt.optim.adam import FusedAdam
 class CpuAdam(FairseqCPUAdam):
     def __init__(self, cfg: Any, params: Iterable[torch.nn.Parameter]) -> None:
         FairseqOptimizer.__init__(self, cfg)
-        self._optimizer = FusedAdam(params, **self.optimizer_config)
+        set_torch_optimizer(self, FusedAdam(params, **self.optimizer_config))
 
     @property
     def optimizer_config(self) -> dict[str, Any]:

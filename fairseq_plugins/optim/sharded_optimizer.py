@@ -1,12 +1,13 @@
 """Any element-wise optimizer of fairseq's, on a sharded model."""
 
-import copy
 from typing import Any
 
 import torch
 from fairseq import optim
 from fairseq.optim.adam import FairseqAdam
+from omegaconf import DictConfig
 
+from fairseq_plugins.adapters.optimizer_adapter import ScalingOptimizer
 from fsdp_mt import devices
 from fsdp_mt.errors import OptionError
 from fsdp_mt.optim.adam import FusedAdam
@@ -15,14 +16,10 @@ from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.sharding.shard_layout import Layout
 
 
-class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
-    """Steps this rank's slice of each parameter, as the plain optimizer would step the whole.
+class ShardedOptimizer(ScalingOptimizer):
+    """Steps this rank's slice of each parameter, as the plain optimizer would step the whole."""
 
-    Normalising, unscaling and clipping are collected into one factor, which the step applies.
-    fairseq's class for that is named for fp16, but without its scaler it serves fp32 and bf16 too.
-    """
-
-    def __init__(self, cfg: Any, model: FullyShardedDataParallel) -> None:
+    def __init__(self, cfg: DictConfig, model: FullyShardedDataParallel) -> None:
         self._model = model
         self._squared_norm: float | None = None  # from `all_reduce_grads`, for `clip`
         layout = Layout(model)
@@ -37,10 +34,7 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
             inner.cfg.use_old_adam or inner.cfg.fp16_adam_stats
         ):
             inner.optimizer = FusedAdam(inner.params, **inner.optimizer_config)
-        if not cfg.common.fp16:
-            cfg = copy.deepcopy(cfg)
-            cfg.common.bf16, cfg.common.fp16_scale_window = True, 1  # how to ask for no scaler
-        super().__init__(cfg, None, inner, allow_unsupported=True)
+        super().__init__(cfg, inner)
 
     def backward(self, loss: torch.Tensor) -> None:
         if loss.requires_grad:  # or else LayerDrop has skipped all that isn't frozen
@@ -78,11 +72,11 @@ class ShardedOptimizer(optim.MemoryEfficientFP16Optimizer):
         if self._squared_norm is None:
             self.all_reduce_grads(self._model)
         squares: Any = self._squared_norm
-        norm, self._squared_norm = squares**0.5 * self._multiply_factor, None
+        norm, self._squared_norm = squares**0.5 * self.factor, None
         if self.scaler is not None:
             self.scaler.check_overflow(norm)
         if max_norm > 0:
-            self._multiply_factor *= min(1.0, max_norm / (norm + 1e-6))
+            self.multiply_grads(min(1.0, max_norm / (norm + 1e-6)))
         return norm
 
     def zero_grad(self) -> None:

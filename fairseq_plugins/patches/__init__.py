@@ -1,10 +1,9 @@
-"""Every change that the plugin makes to fairseq, in one table.
+"""Every function and class of fairseq's that the plugin replaces, in one table.
 
 Each replacement's docstring gives its reason. The few changes that can't wait for the user dir are
 in `_fsdp_mt_hook`.
 """
 
-import sys
 from typing import Any
 
 from fairseq import checkpoint_utils, optim, options, tasks, trainer, utils
@@ -16,27 +15,27 @@ from fairseq.modules import checkpoint_activations, layer_drop
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.translation import TranslationTask
 
-from fairseq_plugins.launch import ranks
+from fairseq_plugins.adapters.replacing import replace
+from fairseq_plugins.launch import assembly, rank_process
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.optim.cpu_adam import CpuAdam
 from fairseq_plugins.patches import (
+    commands,
     cpu_ranks,
     encoder_layer,
     flags,
     generation,
     loading,
-    trainer_choice,
     update_count,
 )
-from fairseq_plugins.training.strategies import sharded
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 
 # (a module, class or registry of fairseq's; a name in it; what takes its place)
 _PATCHES: list[tuple[Any, str, Any]] = [
     (options, "parse_args_and_arch", flags.parse_args_and_arch),
     (dataclass_utils, "convert_namespace_to_omegaconf", flags.convert_namespace_to_omegaconf),
-    (distributed_utils, "call_main", ranks.call_main),
-    (distributed_utils, "distributed_main", ranks.distributed_main),
+    (distributed_utils, "call_main", commands.call_main),
+    (distributed_utils, "distributed_main", rank_process.distributed_main),
     (distributed_utils, "all_gather_list", cpu_ranks.all_gather_list),
     (utils, "clip_grad_norm_", cpu_ranks.clip_grad_norm_),
     (distributed_fairseq_model, "DistributedDataParallel", cpu_ranks.DistributedDataParallel),
@@ -44,8 +43,8 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (checkpoint_utils, "save_checkpoint", loading.save_checkpoint),
     (checkpoint_utils, "load_checkpoint", loading.load_checkpoint),
     (checkpoint_utils, "load_checkpoint_to_cpu", loading.load_checkpoint_to_cpu),
-    (trainer, "Trainer", trainer_choice.Trainer),
-    (fully_sharded_data_parallel, "fsdp_enable_wrap", sharded.fsdp_enable_wrap),
+    (trainer, "Trainer", assembly.trainer_class()),
+    (fully_sharded_data_parallel, "fsdp_enable_wrap", commands.fsdp_enable_wrap),
     (checkpoint_activations, "checkpoint_wrapper", checkpoint_wrapper),
     (layer_drop, "LayerDropModuleList", KeyedLayerDrop),
     (TransformerEncoderLayerBase, "__init__", encoder_layer.init_without_copies),
@@ -57,18 +56,10 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),
 ]
 
-# The command's own module is __main__ under `python -m`, and __mp_main__ in the ranks it spawns.
-_IMPORTERS = {"fairseq", "fairseq_cli", "__main__", "__mp_main__"}
-
 
 def apply() -> None:
-    """Put each replacement in place, also where `from ... import` has copied the original."""
-    importers = [module for name, module in sys.modules.items() if name.split(".")[0] in _IMPORTERS]
     for owner, name, replacement in _PATCHES:
         if isinstance(owner, dict):
             owner[name] = replacement
-            continue
-        original = getattr(owner, name)
-        for holder in (owner, *importers):
-            if vars(holder).get(name) is original:
-                setattr(holder, name, replacement)
+        else:
+            replace(owner, name, replacement)

@@ -9,7 +9,7 @@ from typing import Any
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from torch import nn
 
-from fairseq_plugins.models.layers import FAST_PATH_COPIES
+from fairseq_plugins.checkpoints.stock_state import FAST_PATH_COPIES
 
 _stock_init = TransformerEncoderLayerBase.__init__
 

@@ -10,8 +10,9 @@ from fairseq.options import parse_args_and_arch as stock_parse
 from omegaconf import DictConfig, open_dict
 
 from _fsdp_mt_hook.options import FsdpOptions
-from fairseq_plugins.checkpoints.reading import trust_checkpoints
+from fairseq_plugins.adapters.config_adapter import has_flag
 from fairseq_plugins.finetuning.configuring import parse_for_finetuning
+from fairseq_plugins.launch.trust import bind_trust
 
 _FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}
 
@@ -20,11 +21,10 @@ def parse_args_and_arch(
     parser: argparse.ArgumentParser, input_args: list[str] | None = None, *args: Any, **kwargs: Any
 ) -> Any:
     """fairseq has no place for a plugin's general flags, and takes `--bf16` to mean `--tpu`."""
-    known = parser._option_string_actions
-    if "--trust-checkpoint" not in known:
+    if not has_flag(parser, "--trust-checkpoint"):
         group = parser.add_argument_group("fsdp-mt")
         for dest, field in _FIELDS.items():
-            if "--max-update" in known or field.name == "trust_checkpoint":
+            if has_flag(parser, "--max-update") or field.name == "trust_checkpoint":
                 settings: dict[str, Any] = dict(field.metadata, dest=dest, default=field.default)
                 group.add_argument(settings.pop("flag"), **settings)
 
@@ -35,7 +35,7 @@ def parse_args_and_arch(
     namespace = parsed[0] if isinstance(parsed, tuple) else parsed
     if getattr(namespace, "bf16", False) and "--tpu" not in words:
         namespace.tpu = False
-    trust_checkpoints(getattr(namespace, "fsdp_trust_checkpoint", False))
+    bind_trust(getattr(namespace, "fsdp_trust_checkpoint", False))
     return parsed
 
 

@@ -7,18 +7,22 @@ from fairseq import tasks
 from fairseq.tasks.translation import TranslationTask
 
 from fairseq_plugins.checkpoints.reading import open_checkpoint
-from fairseq_plugins.tasks.language_settings import adopt, stored_settings
+from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.tasks.language_settings import adopt
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.sharding.lockstep import lockstep
 
 _stock_setup_task = tasks.setup_task
 _stock_inference_with_bleu = TranslationTask._inference_with_bleu
 
 
-def setup_task(cfg: Any, **kwargs: Any) -> Any:
+def setup_task(cfg: Any, trust: bool = False, **kwargs: Any) -> Any:
     """The stock multilingual task decodes with the language tokens of its flags, right or wrong."""
-    is_multilingual = getattr(cfg, "task", None) == "translation_multi_simple_epoch"
-    if is_multilingual and getattr(cfg, "path", None):
-        adopt(cfg, stored_settings(open_checkpoint(cfg.path.split(os.pathsep)[0], None)))
+    name = get_option(cfg, "task") or get_option(cfg, "_name")
+    if get_option(cfg, "task") == "translation_multi_simple_epoch" and get_option(cfg, "path"):
+        adopt(cfg, open_checkpoint(cfg.path.split(os.pathsep)[0], None, trust).language_settings)
+    if trust and issubclass(tasks.TASK_REGISTRY.get(name, object), FsdpTranslationTask):
+        kwargs["trust"] = True  # ours opens the checkpoint itself
     return _stock_setup_task(cfg, **kwargs)
 
 

@@ -9,10 +9,10 @@ from fairseq.dataclass.utils import omegaconf_no_object_check, overwrite_args_by
 from fairseq.file_io import PathManager
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoints.reading import open_checkpoint
-from fairseq_plugins.checkpoints.stored_config import sanitize_config
-from fairseq_plugins.training.persistence import saving, start
-from fairseq_plugins.training.trainer import Trainer
+from fairseq_plugins.checkpoints.reading import open_checkpoint, open_model
+from fairseq_plugins.config.settings import CheckpointSettings
+from fairseq_plugins.training.persistence.resumable import ResumableTrainer
+from fairseq_plugins.training.persistence.start import start_or_resume
 from fsdp_mt.serialization.stored_tensors import read_all
 
 _stock_save, _stock_load = stock.save_checkpoint, stock.load_checkpoint
@@ -20,25 +20,32 @@ _stock_save, _stock_load = stock.save_checkpoint, stock.load_checkpoint
 
 def save_checkpoint(cfg: Any, trainer: Any, epoch_itr: Any, val_loss: float | None) -> None:
     """fairseq's copies over the last checkpoint in place, and lets each rank save on its own."""
-    save = saving.save_if_due if isinstance(trainer, Trainer) else _stock_save
-    save(cfg, trainer, epoch_itr, val_loss)
+    if isinstance(trainer, ResumableTrainer):
+        trainer.checkpointer.save_if_due(CheckpointSettings.read(cfg), epoch_itr, val_loss)
+    else:
+        _stock_save(cfg, trainer, epoch_itr, val_loss)
 
 
 def load_checkpoint(cfg: Any, trainer: Any, **iterator_options: Any) -> tuple[Any, Any]:
     """fairseq's starts afresh if one name is missing, and counts the position in batches."""
-    load = start.start_or_resume if isinstance(trainer, Trainer) else _stock_load
-    return load(cfg, trainer, **iterator_options)
+    if isinstance(trainer, ResumableTrainer):
+        return start_or_resume(CheckpointSettings.read(cfg), trainer, **iterator_options)
+    return _stock_load(cfg, trainer, **iterator_options)
 
 
 def load_checkpoint_to_cpu(
-    path: str, arg_overrides: dict[str, Any] | None = None, load_on_all_ranks: bool = False
+    path: str,
+    arg_overrides: dict[str, Any] | None = None,
+    load_on_all_ranks: bool = False,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """fairseq's fails on torch 2.6+, knows no sharded checkpoint of ours, and checks nothing."""
     path = PathManager.get_local_path(str(path))
-    state = open_checkpoint(path)
+    state = open_model(path, trust=trust).state
     if path.endswith("-shard0.pt") and "fsdp_metadata" in state:
-        open_checkpoint(path.removesuffix("-shard0.pt") + ".pt", None)  # refuses mixed shards
-    sanitize_config(state, path)
+        open_checkpoint(
+            path.removesuffix("-shard0.pt") + ".pt", None, trust
+        )  # refuses mixed shards
     state = read_all(state)
 
     if state.get("args") is not None:

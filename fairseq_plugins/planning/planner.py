@@ -1,32 +1,27 @@
 """Puts a fairseq config to the planner, and its answer into fairseq's options."""
 
-import functools
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
+from omegaconf import DictConfig
 
-from fairseq_plugins.checkpoints.stored_config import as_dict
-from fairseq_plugins.config.checks import is_sharded, step_problems
-from fairseq_plugins.config.settings import half_dtype
-from fairseq_plugins.models.architectures import complete_options, is_ours
-from fairseq_plugins.training.model_setup import fsdp_options, policy_problem
-from fairseq_plugins.training.strategies.sharded import uses_cuda
-from fsdp_mt.devices import multiplies_natively
+from fairseq_plugins.config.model_options import complete_options, is_ours
+from fairseq_plugins.config.modes import fsdp_options, is_sharded, uses_cuda
+from fairseq_plugins.config.nodes import as_dict
+from fairseq_plugins.planning.run_from_config import FUSED_LOSS, describe_model, describe_run
 from fsdp_mt.errors import OptionError
 from fsdp_mt.planning import machine
 from fsdp_mt.planning.memory_model import Memory, full_checkpoint, predict
-from fsdp_mt.planning.run_description import USUAL_LENGTH, Model, Settings, Stack
+from fsdp_mt.planning.run_description import USUAL_LENGTH, Model, Settings
 from fsdp_mt.planning.settings_search import fastest
 
 logger = logging.getLogger(__name__)
 
 _GPUS_IN_A_MACHINE = 8
 _RECOMPUTATION = ("model.checkpoint_activations", "fsdp.recompute_policy")
-_FUSED_LOSS = "fused_label_smoothed_cross_entropy"
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ class Plan:
 
 
 def make_plan(
-    cfg: Any,
+    cfg: DictConfig,
     ranks: int | None = None,
     device_bytes: int | None = None,
     host_bytes: int | None = None,
@@ -99,15 +94,15 @@ def make_plan(
     options = complete_options(cfg.model)
     saves_full = not (cfg.checkpoint.no_save or (is_sharded(cfg) and distributed.use_sharded_state))
     return Plan(
-        _model(options, vocabulary, as_dict(cfg.task)),
-        _settings(cfg, options, ranks, on_gpu, length),
+        describe_model(options, vocabulary, as_dict(cfg.task)),
+        describe_run(cfg, options, ranks, on_gpu, length),
         *(device_bytes, host_bytes, neighbours, saves_full),
         has_cpu_adam=as_dict(cfg.optimizer).get("_name") == "cpu_adam",
         batch_size=cfg.dataset.batch_size,
     )
 
 
-def warn_if_too_large(cfg: Any) -> None:
+def warn_if_too_large(cfg: DictConfig) -> None:
     try:
         plan = make_plan(cfg)
     except OptionError:  # not a run that the planner knows
@@ -130,89 +125,6 @@ def warn_if_too_large(cfg: Any) -> None:
     )
 
 
-def _model(options: dict[str, Any], vocabulary: int | None, task: dict[str, Any]) -> Model:
-    sources, targets = _dictionaries(task, "source_dict"), _dictionaries(task, "target_dict")
-    count = functools.cache(_vocabulary)  # the two sides usually have the same files
-
-    def stack(side: str, dictionaries: tuple[Path, ...], source_width: int) -> Stack:
-        sizes = ("layers", "embed_dim", "ffn_embed_dim", "attention_heads")
-        layers, width, hidden, heads = (options[f"{side}_{size}"] for size in sizes)
-        words = vocabulary or count(dictionaries)
-        return Stack(layers, width, hidden, heads, words, source_width)
-
-    encoder = stack("encoder", sources, 0)
-    tied_output = options["share_decoder_input_output_embed"]
-    drops_hidden = bool(options.get("activation_dropout") or options.get("relu_dropout"))
-    return Model(
-        encoder,
-        stack("decoder", targets, encoder.width),
-        tables=1 if options["share_all_embeddings"] else 2 if tied_output else 3,
-        hidden_copies=1 + (str(options["activation_fn"]) != "relu" or drops_hidden),
-        dictionaries=max(2, len(targets)),
-    )
-
-
-def _dictionaries(task: dict[str, Any], option: str) -> tuple[Path, ...]:
-    """fairseq loads one for each language, unless an option names one for all."""
-    named = task.get("fixed_dictionary") or task.get(option)
-    folder = Path(str(task.get("data")).split(os.pathsep)[0])
-    paths = [Path(named)] if named else folder.glob("dict.*.txt")
-    return tuple(path for path in paths if path.is_file())
-
-
-def _vocabulary(paths: tuple[Path, ...]) -> int:
-    """Without the language tokens, which are few."""
-    if not paths:
-        raise OptionError("The vocabulary's size is unknown. Add task.data=DIR or --vocab-size N.")
-    return 4 + max(paths, key=os.path.getsize).read_bytes().count(b"\n")
-
-
-def _settings(cfg: Any, model: dict[str, Any], ranks: int, on_gpu: bool, length: int) -> Settings:
-    distributed, dataset = cfg.distributed_training, cfg.dataset
-    options = fsdp_options(cfg)
-    policy, group = options.recompute_policy, options.shard_group_size
-    if problem := policy_problem(policy) or next(step_problems(cfg), None):
-        raise OptionError(problem)
-    if group is not None and (group < 1 or ranks % group or not is_sharded(cfg)):
-        raise OptionError(
-            f"fsdp.shard_group_size is {group}, but it needs FSDP and must divide the number of "
-            f"ranks, {ranks}. Change or drop it, or give --ranks."
-        )
-    sizes = [size for size in (dataset.max_tokens, (dataset.batch_size or 0) * length) if size]
-    if not sizes:
-        raise OptionError("The batch size is not set. Add dataset.max_tokens.")
-    dtype = half_dtype(cfg) or torch.float
-    recomputes = model["checkpoint_activations"] or model["offload_activations"]
-    return Settings(
-        ranks=ranks,
-        on_gpu=on_gpu,
-        tokens=min(sizes),
-        length=length,
-        accumulation=max(cfg.optimization.update_freq),
-        itemsize=dtype.itemsize,
-        sharded=is_sharded(cfg),
-        reshard=not distributed.no_reshard_after_forward,
-        offload=distributed.cpu_offload,
-        policy=policy or ("all" if recomputes else None),
-        offload_activations=model["offload_activations"],
-        fused_loss=as_dict(cfg.criterion).get("_name") == _FUSED_LOSS,
-        ema=cfg.ema.store_ema,
-        widens=not multiplies_natively("cuda" if on_gpu else "cpu", dtype),
-        shard_group_size=group,
-        data_workers=_data_workers(dataset),
-        keeps=options.keep_on_device,
-        row_width=options.row_width,
-        graphed=options.cuda_graph,
-        compiled=options.compile_layers,
-    )
-
-
-def _data_workers(dataset: Any) -> int:
-    """Each validation subset has its own, which stay until the next validation."""
-    subsets = 0 if dataset.disable_validation else len(dataset.valid_subset.split(","))
-    return dataset.num_workers * (1 + subsets)
-
-
 def _options(run: Settings) -> dict[str, Any]:
     return {
         "distributed_training.ddp_backend": "fully_sharded" if run.sharded else None,
@@ -222,7 +134,7 @@ def _options(run: Settings) -> dict[str, Any]:
         "model.checkpoint_activations": bool(run.policy),
         "fsdp.recompute_policy": None if run.policy == "all" else run.policy,
         "model.offload_activations": run.offload_activations,
-        "criterion._name": _FUSED_LOSS if run.fused_loss else None,
+        "criterion._name": FUSED_LOSS if run.fused_loss else None,
         "dataset.max_tokens": run.tokens,
         "optimization.update_freq": run.accumulation,
     }

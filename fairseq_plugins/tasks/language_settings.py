@@ -1,44 +1,19 @@
-"""The options that say how a trained model must be fed. In decoding they are the checkpoint's."""
+"""Gives a task that decodes the language settings of its checkpoint."""
 
 import argparse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fairseq_plugins.checkpoints.stored_config import stored_options
-from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, flag
+from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
+from fairseq_plugins.config.nodes import flag
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig
 from fsdp_mt.errors import OptionError
-
-TOKEN_SETTINGS = (
-    "encoder_langtok",
-    "decoder_langtok",
-    "lang_tok_style",
-    "lang_tok_replacing_bos_eos",
-    "keep_source_eos",
-)
-LANGUAGE_SETTINGS = ("lang_pairs", "langs", *TOKEN_SETTINGS, "langtoks", "langtoks_specs")
 
 _DEFAULTS = {name: getattr(FsdpTranslationConfig, name) for name in TOKEN_SETTINGS} | {
     "langs": None,
     "langtoks_specs": ["main"],
 }
-
-
-def stored_settings(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the settings that a checkpoint has: all of them, if it is of `fsdp_translation`."""
-    if settings := (state.get("task_state") or {}).get("language_settings"):
-        return {"keep_source_eos": False} | settings
-    options = stored_options(state, "task")
-    if "decoder_langtok" not in options:  # not a multilingual task
-        return {}
-    settings = {name: options[name] for name in TOKEN_SETTINGS if name in options}
-    for name in ("lang_pairs", "langs", "langtoks", "langtoks_specs"):
-        if value := options.get(name):
-            settings[name] = value.split(",") if isinstance(value, str) else value
-    if "lang_pairs" in settings and not options.get("lang_dict"):
-        languages = {language for pair in settings["lang_pairs"] for language in pair.split("-")}
-        settings.setdefault("langs", sorted(languages))  # as the stock task orders them
-    return settings
 
 
 def adopt(args: argparse.Namespace, settings: Mapping[str, Any]) -> None:

@@ -12,8 +12,9 @@ from typing import Any, Optional
 
 from fairseq.dataclass import FairseqDataclass
 from fairseq.dataclass.configs import GenerationConfig
-from omegaconf import II, OmegaConf
+from omegaconf import II, DictConfig, OmegaConf
 
+from fairseq_plugins.config.nodes import flag
 from fsdp_mt.errors import OptionError, suggest
 
 
@@ -103,7 +104,7 @@ _SEARCH = {
 }
 
 
-def to_stock_args(cfg: Any) -> Namespace:
+def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
     """The options as the stock task's own parser would have left them."""
     node = cfg if OmegaConf.is_config(cfg) else OmegaConf.structured(cfg)
     given = OmegaConf.to_container(node, resolve=True, enum_to_str=True)
@@ -157,10 +158,6 @@ def _search(value: Any) -> dict[str, Any]:
                 f"In --eval-bleu-args, {name} must be at least {_SEARCH[name]}, not {given}."
             )
     return search
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _literal(name: str, value: Any, kind: type) -> Any:

@@ -22,17 +22,14 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.checkpoints.reading import open_checkpoint
+from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKEN_SETTINGS
+from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
 from fairseq_plugins.tasks.directions import DirectionLog
-from fairseq_plugins.tasks.language_settings import (
-    LANGUAGE_SETTINGS,
-    TOKEN_SETTINGS,
-    adopt,
-    stored_settings,
-)
+from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.source_eos import EosKeepingManager
-from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, flag, to_stock_args
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
@@ -71,16 +68,17 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         gen_parser_from_dataclass(parser, FsdpTranslationConfig())
 
     @classmethod
-    def setup_task(cls, cfg: Any, **kwargs: Any) -> "FsdpTranslationTask":
+    def setup_task(cls, cfg: Any, trust: bool = False, **kwargs: Any) -> "FsdpTranslationTask":
+        """With `trust`, the checkpoint that `--path` names may hold pickled objects."""
         args = to_stock_args(cfg)
         if args.path:  # fairseq-generate or fairseq-interactive
-            state = open_checkpoint(args.path.split(os.pathsep)[0], None)
-            if "language_settings" in (state.get("task_state") or {}):
+            checkpoint = open_checkpoint(args.path.split(os.pathsep)[0], None, trust)
+            if checkpoint.carries_vocabulary:
                 named = args.fixed_dictionary or args.source_dict
-                task = cls.from_state(args, state["task_state"])
+                task = cls.from_state(args, checkpoint.task_state)
                 task.check_data(Path(args.data.split(os.pathsep)[0]), named)
                 return task
-            adopt(args, stored_settings(state))
+            adopt(args, checkpoint.language_settings)
 
         folders = [Path(folder) for folder in args.data.split(os.pathsep)]
         if args.lang_pairs is None:

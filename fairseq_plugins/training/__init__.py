@@ -1,1 +1,1 @@
-"""Our trainer, the checks before it starts, and the launch of its ranks."""
+"""The update step. Its subfolders build on it, and it knows none of them."""

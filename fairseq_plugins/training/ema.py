@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fairseq_plugins.checkpoints.reading import open_checkpoint
+from fairseq_plugins.config.settings import EmaSettings
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.sharding.shard_layout import Layout
 
@@ -19,25 +20,25 @@ class Ema:
 
     fp32_params = None
 
-    def __init__(self, model: nn.Module, cfg: Any) -> None:
+    def __init__(self, model: nn.Module, settings: EmaSettings, trust: bool) -> None:
         self._layout = Layout(model)
-        self._cfg = cfg
-        self._decay = cfg.ema_decay
+        self._settings = settings
+        self._decay = settings.ema_decay
         self._averages = {
             name: tensor.to(
                 torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True
             )
             for name, tensor in self._layout.local_state().items()
         }
-        if cfg.ema_seed_model is not None:
-            extra_state = open_checkpoint(cfg.ema_seed_model)["extra_state"]
-            if "ema" not in extra_state:
-                raise CheckpointError(f"{cfg.ema_seed_model} was trained without --store-ema.")
-            self.restore(extra_state["ema"])
+        if settings.ema_seed_model is not None:
+            seed = open_checkpoint(settings.ema_seed_model, trust=trust).average_as_trained
+            if seed is None:
+                raise CheckpointError(f"{settings.ema_seed_model} was trained without --store-ema.")
+            self.restore(seed)
 
     def step(self, model: nn.Module, updates: int) -> None:
-        self._decay = 0 if updates < self._cfg.ema_start_update else self._cfg.ema_decay
-        if updates % self._cfg.ema_update_freq:
+        self._decay = 0 if updates < self._settings.ema_start_update else self._settings.ema_decay
+        if updates % self._settings.ema_update_freq:
             return
         for name, tensor in self._layout.local_state().items():
             average = self._averages[name]

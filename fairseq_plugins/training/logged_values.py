@@ -7,9 +7,9 @@ import torch
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fairseq_plugins.tasks.directions import reports_losses
+from fsdp_mt.torch_compat import tree_flatten, tree_unflatten
 
 _STOCK_TASKS = (FairseqTask, TranslationTask, TranslationMultiSimpleEpochTask)
 

@@ -1,12 +1,30 @@
-"""Applies `--freeze`, `--recompute-policy` and `--fsdp-trace` to a model that has been built."""
+"""The memory savers, in the order in which a model gets them.
+
+fairseq's `main` builds the model inside `sharding_layers`. Each layer is
+
+1. wrapped for recomputation, if the model's options ask for that, and then
+2. sharded, and its shard offloaded, before the next layer exists. So no rank holds more than one
+   layer whole, and any number of ranks starts from the same weights.
+
+Only the finished model has names for its parameters and layers. `finish_model` then
+
+3. freezes parameters,
+4. takes recomputation off the layers that its policy leaves out, and
+5. marks the layers for compilation.
+"""
 
 import logging
-import re
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+from fairscale.nn import enable_wrap
+from fairseq.distributed.utils import get_data_parallel_group
 from torch import nn
 
-from _fsdp_mt_hook.options import FsdpOptions
+from fairseq_plugins.config.settings import ModelSettings, ShardingSettings
+from fairseq_plugins.models.compiling import compile_model
+from fsdp_mt.batching.rows import Shape
 from fsdp_mt.checkpoint_activations.wrapper import recomputation_of
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding import FullyShardedDataParallel
@@ -16,35 +34,41 @@ from fsdp_mt.sharding.shard_layout import Layout, clean_name
 
 logger = logging.getLogger(__name__)
 
-_USUAL_ROW_WIDTH = 128  # attention is then under 3% of Transformer-big's arithmetic
-_POLICY = re.compile(r"all|selective|every:(?P<period>[1-9][0-9]*)")
+
+def sharding_layers(settings: ShardingSettings, ranks: int) -> AbstractContextManager[None]:
+    """Within this, fairseq's `fsdp_wrap` shards a module."""
+    size, is_mixed = settings.group_size, settings.dtype != torch.float32
+    if size and ranks % size:  # only now is the number that a launcher has started known
+        raise OptionError(
+            f"--shard-group-size {size} doesn't divide the number of ranks, {ranks}. Set it to the "
+            "number of ranks on one machine, or drop it."
+        )
+    device = f"cuda:{torch.cuda.current_device()}" if settings.on_gpu else "cpu"
+    return enable_wrap(
+        wrapper_cls=ShardedModel,
+        process_group=get_data_parallel_group(),
+        shard_group_size=size,
+        compute_device=torch.device(device),
+        compute_dtype=settings.dtype if is_mixed else None,
+        mixed_precision=is_mixed,
+        fp32_reduce_scatter=settings.reduces_in_fp32 and is_mixed,
+        reshard_after_forward=settings.reshards_after_forward,
+        flatten_parameters=settings.flattens,
+        move_params_to_cpu=settings.offloads,
+        state_dict_device=torch.device("cpu"),
+    )
 
 
-def fsdp_options(cfg: Any) -> FsdpOptions:
-    """The `fsdp` node, with the values that other options imply."""
-    options = FsdpOptions(**(cfg.get("fsdp") or {}))
-    if options.cuda_graph or options.compile_layers:
-        options.row_width = options.row_width or _USUAL_ROW_WIDTH
-    if options.cuda_graph and options.keep_on_device == "none":
-        options.keep_on_device = "whole"
-    return options
-
-
-def policy_problem(policy: str | None) -> str | None:
-    if policy and not _POLICY.fullmatch(policy):
-        return f"--recompute-policy can't be {policy!r}. Use all, every:N or selective."
-    return None
-
-
-def apply_fsdp_options(model: nn.Module, cfg: Any) -> None:
-    """Layers are wrapped as they are built, before they have names. This is what needs names."""
-    options = fsdp_options(cfg)
-    if options.trace:
+def finish_model(
+    model: nn.Module, criterion: Any, settings: ModelSettings, rows: Shape | None
+) -> None:
+    if settings.trace:
         trace.setLevel(logging.DEBUG)
-    if options.freeze:
-        logger.info("froze %d tensors", len(freeze(model, options.freeze)))
-    recomputed = _apply_policy(model, options.recompute_policy)
-
+    if settings.freeze:
+        logger.info("froze %d tensors", len(freeze(model, settings.freeze)))
+    recomputed = _apply_recompute_policy(model, settings)
+    if settings.compile_layers:
+        compile_model(model, criterion, rows)
     logger.info(
         "%s trained parameters, %d FSDP units, %d recomputed layers",
         f"{sum(entry.shape.numel() for entry in Layout(model).trained()):,}",
@@ -53,24 +77,36 @@ def apply_fsdp_options(model: nn.Module, cfg: Any) -> None:
     )
 
 
-def _apply_policy(model: nn.Module, policy: str | None) -> int:
+def _apply_recompute_policy(model: nn.Module, settings: ModelSettings) -> int:
     """Returns the number of modules that are recomputed."""
     layers = [
         (clean_name(path), recomputation)
         for path, module in model.named_modules()
         if (recomputation := recomputation_of(module))
     ]
-    if policy and not layers:
+    if settings.recompute_policy and not layers:
         raise OptionError("This architecture can't recompute its layers. Drop --recompute-policy.")
-    match = _POLICY.fullmatch(policy or "all")
-    period = int(match["period"] or 1) if match else 1
     count = 0
     for name, recomputation in layers:
         depth = name.rpartition(".")[2]
-        if depth.isdigit() and int(depth) % period:
+        if depth.isdigit() and int(depth) % settings.recompute_period:
             recomputation.remove()
         else:
             recomputation.name = name
-            recomputation.selective |= policy == "selective"
+            recomputation.selective |= settings.recompute_policy == "selective"
             count += 1
     return count
+
+
+class ShardedModel(FullyShardedDataParallel):
+    """Our FSDP as fairseq's trainer and models expect to find it."""
+
+    @property
+    def unwrapped_module(self) -> nn.Module:
+        return self.module.module
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The whole weights on rank 0. Other ranks must call it too, and get only the buffers."""
+        if args or kwargs:  # torch or fairscale, on its way through the modules
+            return super().state_dict(*args, **kwargs)
+        return Layout(self).state_dict()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from fairseq import utils
 
+from fairseq_plugins.config.model_options import ROWS_NEED_OUR_MODEL
 from fairseq_plugins.criterions.fused_cross_entropy import FusedLabelSmoothedCrossEntropy
 from fairseq_plugins.models.attached import attach
 from fairseq_plugins.models.transformer import FsdpTransformer
@@ -53,12 +54,6 @@ class Packer:
         if self.rows is None:
             return sample | {PACKED: PackedBatch.padded(source, target, self.pad, self.device)}
         return sample | {PACKED: PackedBatch.in_rows(source, target, self.pad, self.rows)}
-
-
-ROWS_NEED_OUR_MODEL = (
-    "--row-width needs layers that keep a row's sentences apart. Use an fsdp_transformer "
-    "architecture, or drop the option."
-)
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,22 @@
 """Names the tensors of a trainer that its data workers must not keep a copy of."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from fairseq_plugins.adapters.trainer_adapter import TrainerAdapter
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.ema import Ema
 from fsdp_mt.host.worker_pages import keep_from_workers
-
-if TYPE_CHECKING:
-    from fairseq_plugins.training.trainer import Trainer
+from fsdp_mt.torch_compat import tree_leaves
 
 
-def keep_state_from_workers(trainer: "Trainer") -> None:
+def keep_state_from_workers(trainer: TrainerAdapter) -> None:
     keep_from_workers(trainer, _state)
 
 
-def _state(trainer: "Trainer") -> list[torch.Tensor]:
+def _state(trainer: TrainerAdapter) -> list[torch.Tensor]:
     """Looked up at each fork, since a step or a resume makes new tensors."""
     weights = list(trainer.get_model().parameters())
     found = tree_leaves([weights, *_holdings(trainer)])
@@ -31,11 +29,11 @@ def _state(trainer: "Trainer") -> list[torch.Tensor]:
     return [each for each in tensors if each.is_sparse or each.untyped_storage() not in needed]
 
 
-def _holdings(trainer: "Trainer") -> Iterator[Any]:
+def _holdings(trainer: TrainerAdapter) -> Iterator[Any]:
     yield [(vars(shard), vars(shard.gradient)) for shard in trainer.layout.shards]
-    # The public names would build what doesn't exist yet.
-    if trainer._optimizer is not None:
-        parts = getattr(trainer._optimizer.optimizer, "optimizers", {"": trainer._optimizer})
+    optimizer, ema = trainer.parts_built_so_far()
+    if optimizer is not None:
+        parts = getattr(optimizer.optimizer, "optimizers", {"": optimizer})
         yield [vars(part.optimizer) for part in parts.values()]  # a composite one has several
-    if isinstance(trainer._ema, Ema):
-        yield trainer._ema.tensors()
+    if isinstance(ema, Ema):
+        yield ema.tensors()

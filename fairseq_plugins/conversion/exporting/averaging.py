@@ -2,19 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.differences import architecture_differences
 from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.checkpoints.stock_shards import SHARD_ENDING
-from fairseq_plugins.checkpoints.stored_config import stored_options
-from fairseq_plugins.inference.translator import load_trained, open_trained
-from fairseq_plugins.tasks.language_settings import TOKEN_SETTINGS, stored_settings
-from fairseq_plugins.tasks.task_options import flag
+from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
+from fairseq_plugins.config.nodes import flag
+from fairseq_plugins.inference.trained import load_trained, open_trained
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import CheckpointError, OptionError
@@ -57,31 +57,31 @@ def load_average(
     task, model, pairs = load_trained(first)
     for name, parameter in model.named_parameters():  # which lists a tied one once
         for other in others:
-            parameter += other["model"][name]
+            parameter += other.weights[name]
         parameter /= len(paths)
         if not parameter.isfinite().all():
             raise CheckpointError(
                 f"The weights {name} hold inf or NaN, so training had diverged. Export an earlier "
                 "checkpoint."
             )
-    return task, model, pairs, first["task_state"]
+    return task, model, pairs, first.task_state
 
 
-def _differences(first: Mapping[str, Any], other: Mapping[str, Any]) -> Iterator[str]:
+def _differences(first: Checkpoint, other: Checkpoint) -> Iterator[str]:
     """As in the other messages about checkpoints, `first` is there and `other` is here."""
-    there, here = first["task_state"], other["task_state"]
+    there, here = first.task_state, other.task_state
     if any(there[key] != here[key] for key in ("source_symbols", "target_symbols")):
         yield "Their vocabularies differ, so the same rows stand for other tokens."
     elif there["subword_model"] != here["subword_model"]:
         yield "Their subword models differ."
     for name in TOKEN_SETTINGS:
-        values = [stored_settings(state)[name] for state in (first, other)]
+        values = [each.language_settings[name] for each in (first, other)]
         if values[0] != values[1]:
             yield "{} is {} there and {} here.".format(flag(name), *values)
-    options = (stored_options(state, "model") for state in (first, other))
+    options = (each.options("model") for each in (first, other))
     yield from architecture_differences(*options)
-    for name, tensor in first["model"].items():
+    for name, tensor in first.weights.items():
         if name.endswith((".weight", ".bias")):
-            shape = tuple(other["model"][name].shape) if name in other["model"] else "missing"
+            shape = tuple(other.weights[name].shape) if name in other.weights else "missing"
             if shape != tuple(tensor.shape):
                 yield f"{name} is {tuple(tensor.shape)} there and {shape} here."

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from fairseq import hub_utils
 from fairseq.data import Dictionary
-from fairseq.dataclass.configs import FairseqConfig
-from omegaconf import OmegaConf
 
+from fairseq_plugins.checkpoints.contents import default_config, model_state
 from fairseq_plugins.checkpoints.reading import EXPORTED_MODEL
-from fairseq_plugins.conversion.exporting.samples import log_probs
-from fairseq_plugins.tasks.language_settings import (
+from fairseq_plugins.checkpoints.stored_languages import (
     LANGUAGE_SETTINGS,
     TOKEN_SETTINGS,
     stored_settings,
 )
-from fairseq_plugins.tasks.task_options import flag, to_stock_args
+from fairseq_plugins.config.nodes import flag
+from fairseq_plugins.conversion.exporting.samples import log_probs
+from fairseq_plugins.tasks.task_options import to_stock_args
 from fairseq_plugins.tasks.translation import inference_config
 from fsdp_mt.errors import ExportError
 from fsdp_mt.interop.model_writer import ModelWriter, Sample
@@ -53,7 +53,7 @@ class FairseqWriter(ModelWriter):
     def __init__(self, source: TrainedModel, home: Path) -> None:
         super().__init__(source)
         self._home = home
-        self._settings = stored_settings({"task_state": source.task_state})
+        self._settings = stored_settings(source.task_state, {})
         is_joined = source.source_symbols == source.target_symbols
         sides = () if is_joined else ("source", "target")
         self._own_dictionaries = {f"{side}_dict": f"{side}_dict.txt" for side in sides}
@@ -67,14 +67,8 @@ class FairseqWriter(ModelWriter):
 
     def write(self, folder: Path) -> None:
         source = self.source
-        state = {
-            "args": None,
-            "cfg": self._config(),
-            "model": dict(source.weights),
-            "task_state": source.task_state,  # stock fairseq ignores it
-            "optimizer_history": [{"criterion_name": "", "lr_scheduler_state": {}}],
-            "extra_state": {},
-        }
+        # Stock fairseq ignores the task's state, with which our commands read the folder.
+        state = model_state(self._config(), dict(source.weights), dict(source.task_state))
         torch_files.write(state, folder / EXPORTED_MODEL)
         _write_lines(folder / _LANGUAGES, list(source.language_tokens))
         if source.subwords:
@@ -92,7 +86,7 @@ class FairseqWriter(ModelWriter):
 
     def _config(self) -> dict[str, Any]:
         source, pair = self.source, self.source.pairs[0]
-        cfg = OmegaConf.to_container(OmegaConf.structured(FairseqConfig), enum_to_str=True)
+        cfg = default_config()
         cfg["model"] = {"_name": "transformer", "arch": "transformer", **source.options}
         # Only this keeps a post-norm encoder off fairseq's fast path, which crashes on torch 2.
         cfg["model"]["checkpoint_activations"] = not source.options["encoder_normalize_before"]

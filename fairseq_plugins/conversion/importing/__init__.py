@@ -33,18 +33,18 @@ def import_model(source: str, out: Path, given: Companions, trust: bool = False)
         from fsdp_mt.interop.hf.hf_reader import HfModel
 
         original = HfModel(source)
-        published = original.published()
+        pretrained = original.published()
     else:
-        published, notes = read_stock(Path(source), given, trust)
+        pretrained, notes = read_stock(Path(source), given, trust)
 
-    state = as_checkpoint(published)
-    task, model = build(state, source)
+    checkpoint = as_checkpoint(pretrained)
+    task, model = build(checkpoint, source)
     if original:
         notes.append(compare(original, task, model))
     with drafted(out, overwrite=False) as (draft, _):
-        write_folder(with_language_tokens(state), draft)
+        write_folder(with_language_tokens(checkpoint), draft)
     sizes = {each.data_ptr(): each.numel() for each in model.parameters()}  # tied ones once
-    return [*notes, *_summary(published, sum(sizes.values()))]
+    return [*notes, *_summary(pretrained, sum(sizes.values()))]
 
 
 def _is_of_transformers(source: str) -> bool:
@@ -59,14 +59,14 @@ def _is_of_transformers(source: str) -> bool:
     )
 
 
-def _summary(published: PretrainedModel, parameters: int) -> list[str]:
-    options, codes = published.options, published.settings["langs"]
+def _summary(pretrained: PretrainedModel, parameters: int) -> list[str]:
+    options, codes = pretrained.options, pretrained.settings["langs"]
     more = len(codes) - _MOST_LANGUAGES_NAMED
-    unused = sum(symbol.startswith("madeupword") for symbol in published.target_symbols)
+    unused = sum(symbol.startswith("madeupword") for symbol in pretrained.target_symbols)
     return [
         f"{parameters:,} parameters, in {options['encoder_layers']}+{options['decoder_layers']} "
         f"layers of width {options['encoder_embed_dim']}.",
-        f"{len(published.target_symbols):,} symbols, of which {unused} are padding.",
+        f"{len(pretrained.target_symbols):,} symbols, of which {unused} are padding.",
         f"Languages: {', '.join(codes[:_MOST_LANGUAGES_NAMED])}"
         + (f" and {more} more, in langs.txt." if more > 0 else "."),
     ]

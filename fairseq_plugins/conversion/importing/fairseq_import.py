@@ -14,9 +14,8 @@ from fairseq.models.transformer import (
     base_architecture,
 )
 
-from fairseq_plugins.checkpoints.reading import open_checkpoint
+from fairseq_plugins.checkpoints.reading import open_model
 from fairseq_plugins.checkpoints.stock_state import without_copies
-from fairseq_plugins.checkpoints.stored_config import sanitize_config, stored_options
 from fairseq_plugins.config.flat_options import flatten
 from fairseq_plugins.conversion.importing.fairseq_files import Companions, find_stock_checkpoint
 from fairseq_plugins.conversion.importing.fairseq_vocabulary import read_vocabulary
@@ -33,23 +32,22 @@ _DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
 def read_stock(source: Path, given: Companions, trust: bool) -> tuple[PretrainedModel, list[str]]:
     """The model, and a line on each file that was taken with it."""
     path = find_stock_checkpoint(source)
-    state = open_checkpoint(path, trust=trust)
-    sanitize_config(state, path)
-    stored = flatten(stored_options(state, "model"))
+    checkpoint = open_model(path, trust=trust)
+    stored = flatten(checkpoint.options("model"))
     name = stored.get("arch") or stored.get("_name")
     # Forks, such as NLLB's, have sizes of their own. The weights tell whether they are more.
     is_transformer = issubclass(
         ARCH_MODEL_REGISTRY.get(name, TransformerModelBase), TransformerModelBase
     )
-    if not (name and is_transformer and {_SOURCE, _TARGET} <= state["model"].keys()):
+    if not (name and is_transformer and {_SOURCE, _TARGET} <= checkpoint.weights.keys()):
         raise CheckpointError(
             f"{path} holds a {name or 'model without options'}. Only fairseq's encoder-decoder "
             "Transformer, which includes mBART, can be imported."
         )
-    rows = (len(state["model"][_SOURCE]), len(state["model"][_TARGET]))
-    vocabulary, notes = read_vocabulary(state, path, given, rows)
-    options = _options(name, stored, state["model"])
-    weights = _weights(read_all(without_copies(state["model"])), options)
+    rows = (len(checkpoint.weights[_SOURCE]), len(checkpoint.weights[_TARGET]))
+    vocabulary, notes = read_vocabulary(checkpoint, given, rows)
+    options = _options(name, stored, checkpoint.weights)
+    weights = _weights(read_all(without_copies(checkpoint.weights)), options)
     return PretrainedModel(options, weights, **vocabulary), notes
 
 

@@ -9,10 +9,9 @@ from typing import Any
 from fairseq.data import Dictionary
 from fairseq.data.multilingual.multilingual_utils import augment_dictionary
 
-from fairseq_plugins.checkpoints.stored_config import stored_options
+from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.conversion.importing import fairseq_files
 from fairseq_plugins.conversion.importing.fairseq_files import Companions
-from fairseq_plugins.tasks.language_settings import stored_settings
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, OptionError
 from fsdp_mt.interop.pretrained_model import name_rows
@@ -37,12 +36,12 @@ _Options = dict[str, Any]
 
 
 def read_vocabulary(
-    state: _Options, path: Path, given: Companions, rows: tuple[int, int]
+    checkpoint: Checkpoint, given: Companions, rows: tuple[int, int]
 ) -> tuple[_Options, list[str]]:
     """The fields of `PretrainedModel` but for the network, and a line on each file read."""
-    own, settings = state.get("task_state") or {}, stored_settings(state)
+    path, own, settings = checkpoint.path, checkpoint.task_state, checkpoint.language_settings
     directions = settings.pop("lang_pairs", [])
-    if "language_settings" in own:
+    if checkpoint.carries_vocabulary:
         if given.dictionaries or given.languages:
             raise OptionError(f"{path} carries its vocabulary. Drop --dict and --langs.")
         fields = {key: own[key] for key in ("source_symbols", "target_symbols", "subword_model")}
@@ -51,7 +50,7 @@ def read_vocabulary(
         fields |= {"settings": settings, "hf_tokenizer": own.get("hf_tokenizer")}
         return fields | {"directions": own.get("directions", directions)}, []
 
-    task = stored_options(state, "task")
+    task = checkpoint.options("task")
     folders = fairseq_files.places(path, task)
     settings = settings or _settings_of_other_task(task, path)
     codes = [task.get("source_lang"), task.get("target_lang")]
@@ -62,7 +61,7 @@ def read_vocabulary(
         settings["langs"] = _two_languages(pair, given)
         directions = ["-".join(settings["langs"])]
     pair = pair or (directions[0].split("-") if directions else [])
-    is_tied = bool(stored_options(state, "model").get("share_all_embeddings"))
+    is_tied = bool(checkpoint.options("model").get("share_all_embeddings"))
     paths = given.dictionaries or fairseq_files.find_dictionaries(
         task, pair, folders, may_differ=not (is_tied or task.get("fixed_dictionary"))
     )

@@ -4,15 +4,16 @@ from typing import Any
 
 from fairseq.tasks.translation import TranslationTask
 
+from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.tasks.directions import reports_losses
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.monitors.scores import METRICS
 from fsdp_mt.errors import OptionError, suggest
 
 
-def check_best_metric(cfg: Any, task: Any, criterion: Any) -> None:
+def check_best_metric(settings: CheckpointSettings, task: Any, criterion: Any) -> None:
     """Tasks and criterions from elsewhere may log anything, so their names are taken on trust."""
-    name = cfg.checkpoint.best_checkpoint_metric
+    name = settings.best_checkpoint_metric
     if type(task) is FsdpTranslationTask:
         is_scored, losses = task.args.eval_bleu, [f"loss_{pair}" for pair in task.lang_pairs]
         scores = [*METRICS, *(f"{metric}_{pair}" for metric in METRICS for pair in task.lang_pairs)]
@@ -26,7 +27,7 @@ def check_best_metric(cfg: Any, task: Any, criterion: Any) -> None:
             raise OptionError(
                 f"--best-checkpoint-metric {name} needs --eval-bleu (task.eval_bleu=true)."
             )
-        if not cfg.checkpoint.maximize_best_checkpoint_metric:
+        if not settings.maximize_best_checkpoint_metric:
             raise OptionError(
                 f"--best-checkpoint-metric {name} would keep the worst checkpoint, as a higher "
                 "score is better. Add --maximize-best-checkpoint-metric "

@@ -11,8 +11,11 @@ import torch
 from fairseq.dataclass.configs import GenerationConfig
 from fairseq.logging import metrics
 
+from fairseq_plugins.config.settings import ValidationSettings
 from fairseq_plugins.inference.decoding import BATCH_TOKENS, DecodingJob, Found
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
+from fairseq_plugins.training.callback import Callback
+from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.distributed import collectives
 from fsdp_mt.errors import DataError, OptionError
@@ -34,32 +37,36 @@ class _Direction(NamedTuple):
     references: list[str]
 
 
-class ValidationScores:
+class ValidationScores(Callback):
     """Reads the references at once, so that a run that lacks them fails before it trains.
 
     It needs only a model that fairseq's generator can run, wherever that model's layers lie.
     """
 
-    def __init__(self, options: Any, task: FsdpTranslationTask, model: Any) -> None:
-        """`options` is the `dataset` node of the config."""
-        # These two are text if they come straight from fairseq's flags.
-        tokens = int(options.max_tokens_valid or BATCH_TOKENS)
-        if tokens == options.max_tokens:  # each beam has caches of its own
+    def __init__(self, trainer: Trainer, settings: ValidationSettings) -> None:
+        task, tokens = trainer.task, settings.max_tokens or BATCH_TOKENS
+        if tokens == trainer.settings.data.max_tokens:  # each beam has caches of its own
             beam = GenerationConfig(**task.args.eval_bleu_args).beam
             tokens = max(tokens // max(beam, 1), min(tokens, _FEWEST_TOKENS))
-        self._limits = tokens, int(options.batch_size_valid or 0)
+        self._trainer, self._limits = trainer, (tokens, settings.batch_size or 0)
         self._subsets = {
-            subset: list(_directions(task, subset, model))
-            for subset in options.valid_subset.split(",")
+            subset: list(_directions(task, subset, trainer.get_model()))
+            for subset in settings.subsets
         }
         self._signed: set[str] = set()
+        self._unscored: str | None = None  # the subset whose validation has just begun
 
-    def log(self, subset: str, model: Any, group: Any, device: torch.device) -> None:
-        """Decode, score and add to fairseq's metrics. Every rank of `group` must call it.
+    def before_validation(self, subset: str) -> None:
+        self._unscored = subset
 
-        Args:
-            device: where the model takes its input.
-        """
+    def before_validation_batch(self) -> None:
+        # fairseq's loop has no other hook that runs inside its meters and before it reads them.
+        subset, self._unscored = self._unscored, None
+        if subset:
+            self._log(subset, self._trainer.get_model(), self._trainer.group, self._trainer.device)
+
+    def _log(self, subset: str, model: Any, group: Any, device: torch.device) -> None:
+        """Decode, score and add to fairseq's metrics. The model takes its input on `device`."""
         directions = self._subsets[subset]
         found = self._decode(directions, model, group, device)
         own = {

@@ -5,41 +5,40 @@ size. Here a resumed run goes on through the same batches if they fit that set. 
 new *leg* of the epoch, with batches of the samples that are left.
 """
 
-import copy
+import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from fairseq import utils
-from fairseq.data.iterators import EpochBatchIterator, ShardedIterator
+from fairseq.data.iterators import ShardedIterator
 from fairseq.data.multilingual.sampled_multi_epoch_dataset import SampledMultiEpochDataset
 
-from fairseq_plugins.checkpoints.stored_config import as_dict, stored_options
+from fairseq_plugins.adapters.iterator_adapter import Batches, is_plain, prefetch, serve, shuffled
+from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.distributed import collectives
-
-if TYPE_CHECKING:
-    from fairseq_plugins.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_Batches = Sequence[Sequence[int]]
+_LEG = "_leg"  # under which an iterator keeps its present leg
 _BATCH_OPTIONS = ("max_tokens", "batch_size", "required_batch_size_multiple")
 
 
 class _Leg(NamedTuple):
     epoch: int
     before: torch.Tensor | None  # a bit for each sample: whether an earlier leg has had it
-    batches: _Batches  # this rank's
+    batches: Batches  # this rank's
     offset: int  # the number of them that are done, less the iterator's own count
 
 
-def position_of(iterator: Any, trainer: "Trainer") -> dict[str, Any]:
+def position_of(iterator: Any, trainer: Trainer) -> dict[str, Any]:
     """fairseq's state of the iterator, with the samples added. All ranks must call it."""
     state = iterator.state_dict()
-    if _is_plain(iterator) and state["iterations_in_epoch"]:
-        leg = vars(iterator).get("_leg")
+    if is_plain(iterator) and state["iterations_in_epoch"]:
+        leg = vars(iterator).get(_LEG)
         if leg is None or leg.epoch != iterator.epoch:
             leg = _Leg(iterator.epoch, None, iterator.batch_sampler.batches, 0)
         done = iterator.iterations_in_epoch + leg.offset
@@ -52,18 +51,18 @@ def position_of(iterator: Any, trainer: "Trainer") -> dict[str, Any]:
     return state
 
 
-def iterator_at(state: Mapping[str, Any], trainer: "Trainer", **options: Any) -> Any:
+def iterator_at(checkpoint: Checkpoint, trainer: Trainer, **options: Any) -> Any:
     """The training iterator at a checkpoint's position. All ranks must call it."""
-    position = state["extra_state"]["train_iterator"]
+    position = checkpoint.position
     epoch, shuffle = max(position["epoch"], 1), position.get("shuffle", True)
     iterator = trainer.get_train_iterator(epoch, load_dataset=True, **options)
     if _rewind_virtual_epochs(getattr(iterator, "dataset", None), epoch):
         iterator = trainer.get_train_iterator(epoch, load_dataset=False, **options)
-    if not (_is_plain(iterator) and position.get("iterations_in_epoch")):
+    if not (is_plain(iterator) and position.get("iterations_in_epoch")):
         iterator.load_state_dict(position | {"epoch": epoch})
         return iterator
 
-    samples = position.get("samples") or _samples_from_count(state, iterator, trainer)
+    samples = position.get("samples") or _samples_from_count(checkpoint, iterator, trainer)
     if samples["count"] != len(iterator.dataset):
         logger.warning(
             "Epoch %d had %d samples and now has %d, so it starts again.",
@@ -76,68 +75,55 @@ def iterator_at(state: Mapping[str, Any], trainer: "Trainer", **options: Any) ->
         logger.info("The batches have changed. Epoch %d goes on with its unseen samples.", epoch)
         before, done = samples["seen"], 0
         batches = _own_batches(iterator, shuffle, before, trainer)
-    frequencies = trainer.cfg.optimization.update_freq
-    frequency = frequencies[min(epoch, len(frequencies)) - 1]
-    if len(batches) - done < (frequency if trainer.cfg.optimization.skip_remainder_batch else 1):
+    data = trainer.settings.data
+    frequency = data.update_freq[min(epoch, len(data.update_freq)) - 1]
+    if len(batches) - done < (frequency if data.skip_remainder_batch else 1):
         has_shards = trainer.task.has_sharded_data("train")
         return trainer.get_train_iterator(epoch + 1, load_dataset=has_shards, **options)
 
     # The loop's counter is only for show, but it must start at a whole number of updates.
     shown = max(0, len(iterator) - len(batches) + done)
     shown -= shown % frequency
-    _serve(iterator, batches[done:], shuffle, shown)
-    iterator._leg = _Leg(epoch, before, batches, done - shown)
+    serve(iterator, batches[done:], shuffle, shown)
+    vars(iterator)[_LEG] = _Leg(epoch, before, batches, done - shown)
     return iterator
 
 
-def _is_plain(iterator: Any) -> bool:
-    making = getattr(type(iterator), "_get_iterator_for_epoch", None)
-    return making is EpochBatchIterator._get_iterator_for_epoch
-
-
-def _serve(iterator: Any, batches: _Batches, shuffle: bool, count: int) -> None:
-    """Make these the rest of the present epoch. Later epochs are left as they are."""
-    epoch, usual = iterator.epoch, iterator.ordered_batches
-    iterator.ordered_batches = lambda e, *args: batches if e == epoch else usual(e, *args)
-    counter = iterator._next_epoch_itr = iterator._get_iterator_for_epoch(epoch, shuffle)
-    counter.n += count
-    counter.total += count
-
-
 def _own_batches(
-    iterator: Any, shuffle: bool, before: torch.Tensor | None, trainer: "Trainer"
-) -> _Batches:
+    iterator: Any, shuffle: bool, before: torch.Tensor | None, trainer: Trainer
+) -> Batches:
     """This rank's batches in the leg that follows the samples `before`."""
     if before is None:
-        are_fixed = trainer.cfg.distributed_training.fix_batches_to_gpus
+        are_fixed = trainer.settings.data.fix_batches_to_gpus
         return iterator.ordered_batches(iterator.epoch, are_fixed, shuffle)
     is_left = np.unpackbits(before.numpy()) == 0
     batches = iterator.frozen_batches
     if any(is_left[batch].any() != is_left[batch].all() for batch in batches):
         samples = np.concatenate(batches)
-        batches = _rebatch(samples[is_left[samples]], iterator, as_dict(trainer.cfg.dataset))
-    left = [b for b in _shuffled(iterator, batches, shuffle, 0, 1) if is_left[b[0]]]
+        batches = _rebatch(
+            samples[is_left[samples]], iterator, dataclasses.asdict(trainer.settings.data)
+        )
+    left = [b for b in shuffled(iterator, batches, shuffle, 0, 1) if is_left[b[0]]]
     own = list(ShardedIterator(left, iterator.num_shards, iterator.shard_id, fill_value=[]))
-    if iterator._supports_prefetch:
-        iterator.dataset.prefetch([index for batch in own for index in batch])
+    prefetch(iterator, own)
     return own
 
 
-def _samples_from_count(state: Mapping[str, Any], iterator: Any, trainer: "Trainer") -> Any:
+def _samples_from_count(checkpoint: Checkpoint, iterator: Any, trainer: Trainer) -> Any:
     """For a checkpoint that has only fairseq's count: make its run's batches again."""
-    position, then = state["extra_state"]["train_iterator"], stored_options(state, "dataset")
+    position, then = checkpoint.position, checkpoint.options("dataset")
     done, shuffle = position["iterations_in_epoch"], position.get("shuffle", True)
-    now, batches = as_dict(trainer.cfg.dataset), iterator.frozen_batches
+    now, batches = dataclasses.asdict(trainer.settings.data), iterator.frozen_batches
     if any(then.get(key, now[key]) != now[key] for key in _BATCH_OPTIONS):
         then = now | then
         longest = utils.resolve_max_positions(trainer.task.max_positions(), then["max_tokens"])
         samples, _ = iterator.dataset.filter_indices_by_size(np.concatenate(batches), longest)
         batches = _rebatch(samples, iterator, then)
-    ranks = stored_options(state, "distributed_training")["distributed_world_size"]
+    ranks = checkpoint.options("distributed_training")["distributed_world_size"]
     taken = [
         batch
         for rank in range(iterator.shard_id, ranks, iterator.num_shards)
-        for batch in _shuffled(iterator, batches, shuffle, rank, ranks)[:done]
+        for batch in shuffled(iterator, batches, shuffle, rank, ranks)[:done]
     ]
     seen = _seen(taken, None, iterator, trainer)
     return {
@@ -148,20 +134,12 @@ def _samples_from_count(state: Mapping[str, Any], iterator: Any, trainer: "Train
     }
 
 
-def _rebatch(samples: np.ndarray, iterator: Any, options: Mapping[str, Any]) -> _Batches:
+def _rebatch(samples: np.ndarray, iterator: Any, options: Mapping[str, Any]) -> Batches:
     return iterator.dataset.batch_by_size(samples, *(options[key] for key in _BATCH_OPTIONS))
 
 
-def _shuffled(iterator: Any, batches: _Batches, shuffle: bool, rank: int, ranks: int) -> _Batches:
-    """What the iterator would give that rank in this epoch, if it had these batches."""
-    other = copy.copy(iterator)
-    other._frozen_batches, other._supports_prefetch = batches, False
-    other.shard_id, other.num_shards = rank, ranks
-    return other.ordered_batches(iterator.epoch, False, shuffle)
-
-
 def _seen(
-    batches: _Batches, before: torch.Tensor | None, iterator: Any, trainer: "Trainer"
+    batches: Batches, before: torch.Tensor | None, iterator: Any, trainer: Trainer
 ) -> torch.Tensor:
     """A bit for each sample: whether it is in `before`, or in any rank's `batches`."""
     marks = np.zeros(len(iterator.dataset), dtype=bool)

@@ -1,47 +1,30 @@
 """The state of a trainer's optimizer, loss scaler and scheduler, in a form that fits any layout."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-from fairseq.optim import FP16Optimizer
-
+from fairseq_plugins.adapters.optimizer_adapter import SCALER_COUNTERS
+from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.stock_state import is_named, named_optimizer_state
-from fairseq_plugins.checkpoints.stored_config import stored_options
+from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import read_all
-from fsdp_mt.sharding.named_optimizer_state import name_state, shard_state, split_among
-from fsdp_mt.sharding.shard_layout import Layout
-
-if TYPE_CHECKING:
-    from fairseq_plugins.training.trainer import Trainer
+from fsdp_mt.sharding.named_optimizer_state import name_state, shard_state
 
 # Each of these computes what the stock one does, so either may continue the other's run.
-_STOCK_TWIN = {
+_STOCK_TWIN: dict[str | None, str] = {
     "cpu_adam": "adam",
     "fused_label_smoothed_cross_entropy": "label_smoothed_cross_entropy",
 }
 
 # What fairseq doesn't save of its loss scaler, and of the scheduler `reduce_lr_on_plateau`.
 _COUNTERS = {
-    "scaler": ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_overflows_since_rescale"),
+    "scaler": SCALER_COUNTERS,
     "plateau": ("num_bad_epochs", "cooldown_counter"),
 }
 
 
-def masters(trainer: "Trainer") -> dict[str, torch.Tensor]:
-    """The fp32 weights, by first name, that an unsharded 16-bit run keeps in its optimizer."""
-    layout = _layout(trainer)
-    if not isinstance(trainer.optimizer, FP16Optimizer):
-        return {}
-    found: dict[str, torch.Tensor] = {}
-    for param in trainer.optimizer.params:
-        if entries := layout.entries_of(param):
-            found |= split_among(param.detach(), entries)
-    return found
-
-
-def capture(trainer: "Trainer", gather: bool) -> dict[str, Any]:
-    layout, optimizer = _layout(trainer), trainer.optimizer
+def capture(trainer: Trainer, gather: bool) -> dict[str, Any]:
+    layout, optimizer = trainer.strategy.optimizer_layout(), trainer.optimizer
     state = name_state(layout, optimizer, gather) if _can_name(trainer) else optimizer.state_dict()
     counters = {
         name: {key: getattr(owner, key) for key in _COUNTERS[name]}
@@ -51,21 +34,23 @@ def capture(trainer: "Trainer", gather: bool) -> dict[str, Any]:
 
 
 def restore(
-    trainer: "Trainer",
-    state: dict[str, Any],
+    trainer: Trainer,
+    checkpoint: Checkpoint,
+    saved: dict[str, Any],
     reset_lr_scheduler: bool,
     overrides: dict[str, Any] | None,
 ) -> None:
-    for part in ("optimizer", "criterion"):
-        options, now = stored_options(state, part), trainer.cfg[part]._name
+    """`saved` is the checkpoint's optimizer state."""
+    settings = trainer.settings
+    for part, now in (("optimizer", settings.optimizer), ("criterion", settings.criterion)):
+        options = checkpoint.options(part)
         then = options.get("_name") or options.get(part, now)
         if _STOCK_TWIN.get(then, then) != _STOCK_TWIN.get(now, now):
             raise CheckpointError(f"It was trained with --{part} {then}, not {now}.")
 
-    saved = state["last_optimizer_state"]
     if _can_name(trainer):
-        layout = _layout(trainer)
-        named = named_optimizer_state(state, [entry.name for entry in layout.trained()])
+        layout = trainer.strategy.optimizer_layout()
+        named = named_optimizer_state(checkpoint.state, [each.name for each in layout.trained()])
         local = shard_state(layout, named, list(trainer.optimizer.params))
     elif is_named(saved):
         raise CheckpointError("This run's optimizer steps more than the model's parameters.")
@@ -79,16 +64,15 @@ def restore(
     except ValueError as error:
         raise CheckpointError(f"The optimizer's state doesn't fit: {error}.") from error
 
-    history = state["optimizer_history"][-1]
     if reset_lr_scheduler:
         counters.pop("plateau", None)
     else:
-        trainer.lr_scheduler.load_state_dict(history["lr_scheduler_state"])
+        trainer.lr_scheduler.load_state_dict(checkpoint.scheduler_state)
     for name, owner in _counting(trainer).items():
         vars(owner).update(
             {key: counters[name][key] for key in _COUNTERS[name] if name in counters}
         )
-    trainer.set_num_updates(history["num_updates"])
+    trainer.set_num_updates(checkpoint.num_updates)
 
 
 def _adapt_groups(saved: dict[str, Any], groups: list[dict[str, Any]]) -> None:
@@ -104,26 +88,15 @@ def _adapt_groups(saved: dict[str, Any], groups: list[dict[str, Any]]) -> None:
         group.update({key: value for key, value in live.items() if key not in group})
 
 
-def _layout(trainer: "Trainer") -> Layout:
-    """The model's layout, which also knows the fp32 copies that fairseq's fp16 optimizer steps."""
-    layout, optimizer = trainer.layout, trainer.optimizer
-    if isinstance(optimizer, FP16Optimizer):
-        copies, originals = list(optimizer.params), optimizer.fp16_params
-        if not optimizer.has_flat_params:
-            for copy, original in zip(copies, originals, strict=True):
-                layout.add_copy(copy, [original])
-        elif all(map(layout.entries_of, originals)):
-            layout.add_copy(copies[0], originals)
-    return layout
-
-
-def _can_name(trainer: "Trainer") -> bool:
+def _can_name(trainer: Trainer) -> bool:
     """False for a composite optimizer, and for one that also steps a criterion's parameters."""
     is_plain = "param_groups" in trainer.optimizer.state_dict()
-    return is_plain and all(map(_layout(trainer).entries_of, trainer.optimizer.params))
+    return is_plain and all(
+        map(trainer.strategy.optimizer_layout().entries_of, trainer.optimizer.params)
+    )
 
 
-def _counting(trainer: "Trainer") -> dict[str, Any]:
+def _counting(trainer: Trainer) -> dict[str, Any]:
     owners = {
         "scaler": getattr(trainer.optimizer, "scaler", None),
         "plateau": getattr(trainer.lr_scheduler, "lr_scheduler", None),

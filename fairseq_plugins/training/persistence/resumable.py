@@ -1,67 +1,36 @@
-"""The side of the trainer that checkpoints see: state under the unsharded model's names."""
+"""The trainer as fairseq's loop and users' programs see it: one that can be saved and loaded."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
-import torch
-from fairseq.checkpoint_utils import prune_state_dict
-from fairseq.trainer import Trainer as StockTrainer
-
-from fairseq_plugins.training.persistence import optimizer_state, resume
+from fairseq_plugins.checkpoints.contents import State
+from fairseq_plugins.training.persistence import resume
 from fairseq_plugins.training.persistence.capture import capture
-from fsdp_mt.distributed import collectives
-from fsdp_mt.sharding.shard_layout import Layout
+from fairseq_plugins.training.persistence.saving import Checkpointer
+from fairseq_plugins.training.persistence.writers import Writer
+from fairseq_plugins.training.trainer import Trainer
 
 
-class NamedStateTrainer(StockTrainer):
-    _has_unsaved_validation = False
+class ResumableTrainer(Trainer):
+    """Its own `save_checkpoint` always writes a full checkpoint, from rank 0."""
 
-    @functools.cached_property
-    def layout(self) -> Layout:
-        return Layout(self.get_model())
+    always_call_state_dict_during_save_checkpoint = True
+    should_save_checkpoint_on_current_rank = Trainer.is_data_parallel_master
 
-    @property
-    def group(self) -> Any:
-        is_alone = self.data_parallel_world_size == 1
-        return collectives.SingleProcess() if is_alone else self.data_parallel_process_group
+    def __init__(self, *args: Any, writer: Writer) -> None:
+        super().__init__(*args)
+        self.checkpointer = Checkpointer(self, writer)
 
     def consolidate_optimizer(self) -> None:
         """`state_dict` does that."""
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.checkpoint_state(gather=True)
+    def state_dict(self) -> State:
+        return capture(self, gather=True)
 
-    def checkpoint_state(self, gather: bool) -> dict[str, Any]:
-        """What the trainer puts into a checkpoint. Under FSDP, every rank must call it.
-
-        Args:
-            gather: whether rank 0 gets whole tensors, or each rank a `Slice` of a sharded one.
-        """
-        self._has_unsaved_validation = False
-        return capture(self, gather)
-
-    def _weights(self, gather: bool) -> dict[str, Any]:
-        weights, masters = self.get_model().state_dict(), optimizer_state.masters(self)
-        for name, entry in self.layout.entries.items():
-            weights[name] = masters.get(entry.name, weights[entry.name])
-        return weights
-
-    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> State | None:
         path = Path(filename)
         if not path.exists():
             return None
-        return resume.restore(self, resume.read_together(path, self.group), path, *args, **kwargs)
-
-    def upgraded(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Stored weights as this version of the model has them, pruned if its options say so."""
-        self.get_model().upgrade_state_dict(weights)
-        return prune_state_dict(weights, self.cfg.model)
-
-    def weight_shapes(self) -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in self.get_model().state_dict().items()}
-
-    def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        self.get_model().load_state_dict(weights, strict=True)
-        for name, master in optimizer_state.masters(self).items():
-            master.copy_(weights[name])
+        checkpoint = resume.read_together(path, self)
+        resume.restore(self, checkpoint, *args, **kwargs)
+        return checkpoint.extra_state

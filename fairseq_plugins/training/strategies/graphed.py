@@ -1,4 +1,4 @@
-"""What `--cuda-graph` changes in the trainer: a graph takes the place of the task's step."""
+"""`--cuda-graph`: a sharded model, for which a graph takes the place of the task's step."""
 
 import contextlib
 import functools
@@ -6,17 +6,19 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from fairseq.logging import metrics
 from fairseq.models import FairseqEncoder
 from fairseq.tasks import FairseqTask
 from torch import Tensor
 
+from fairseq_plugins.adapters.trainer_adapter import Log, TrainerAdapter
+from fairseq_plugins.config.settings import ShardingSettings
 from fairseq_plugins.criterions.fused_cross_entropy import FusedLabelSmoothedCrossEntropy
 from fairseq_plugins.models.attached import attach
 from fairseq_plugins.models.layers import use_torchs_dropout
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
-from fairseq_plugins.training.strategies.sharded import ShardedTrainer
+from fairseq_plugins.training.strategies.sharded import Sharded
 from fsdp_mt.batching.packed import PackedBatch
+from fsdp_mt.batching.rows import Shape
 from fsdp_mt.errors import OptionError
 from fsdp_mt.graphs.micro_batch import GraphedMicroBatch
 from fsdp_mt.modules import modules_in
@@ -25,58 +27,53 @@ from fsdp_mt.nn.loss import Loss
 logger = logging.getLogger(__name__)
 
 
-class GraphedTrainer(ShardedTrainer):
-    def __init__(
-        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
-    ) -> None:
-        super().__init__(cfg, task, model, criterion, quantizer)
-        if problems := list(_problems(task, model.unwrapped_module, criterion)):
+class Graphed(Sharded):
+    def __init__(self, settings: ShardingSettings, rows: Shape, criterion: Any) -> None:
+        super().__init__(settings, criterion)
+        self._rows = rows
+
+    def attach(self, trainer: TrainerAdapter) -> None:
+        super().attach(trainer)
+        model = trainer.get_model()
+        problems = list(_problems(trainer.task, model.unwrapped_module, trainer.get_criterion()))
+        if problems:
             raise OptionError("\n".join(f"--cuda-graph can't capture {each}" for each in problems))
         use_torchs_dropout(model)
-        if not self.cuda:
+        if not trainer.cuda:
             logger.warning(
                 "There is no CUDA device, so --cuda-graph makes an eager call in the place of each "
                 "replay, on the same static buffers."
             )
 
     @functools.cached_property
-    def _graphed(self) -> GraphedMicroBatch:
-        assert self._step.rows is not None
-        return GraphedMicroBatch(self.model, self._tree, self._loss, self._step.rows)
+    def graph(self) -> GraphedMicroBatch:
+        return GraphedMicroBatch(self.trainer.model, self.tree, self._loss, self._rows)
 
     def _loss(self, batch: PackedBatch, labels: Tensor) -> Loss:
         """The model finds all it needs in the batch. The padded tokens have no static shape."""
         source, target = batch.source.tokens.detach(), batch.target.tokens
         attach(batch, source, target)
         inputs = {"src_tokens": source, "src_lengths": None, "prev_output_tokens": target}
-        return self.criterion.loss(self.model, inputs, batch, labels)
+        return self.trainer.criterion.loss(self.trainer.model, inputs, batch, labels)
 
     @contextlib.contextmanager
-    def _update_context(self) -> Iterator[None]:
-        with super()._update_context():
-            self._graphed.begin_update()
+    def update_context(self) -> Iterator[None]:
+        with super().update_context():
+            self.graph.begin_update()
             yield
 
-    def _micro_batch(self, sample: Any, batch: Any, is_dummy: bool) -> tuple[Any, dict[str, Any]]:
-        scaler = self.optimizer.scaler
+    def micro_batch(self, sample: Any, batch: Any, is_dummy: bool) -> tuple[Any, Log]:
+        criterion, scaler = self.trainer.criterion, self.trainer.optimizer.scaler
         weight = 0.0 if is_dummy else scaler.loss_scale if scaler else 1.0
 
-        def step(sample: Any) -> tuple[Tensor, int, dict[str, Any]]:
-            labels = self.criterion.labels(sample["target"], batch)
-            results, is_replay = self._graphed.run(batch, labels, weight)
-            size, log = self.criterion.report(Loss(*results), sample, batch)
+        def step(sample: Any) -> tuple[Tensor, int, Log]:
+            labels = criterion.labels(sample["target"], batch)
+            results, is_replay = self.graph.run(batch, labels, weight)
+            size, log = criterion.report(Loss(*results), sample, batch)
             return results[0], size, log | {"micro_batches": 1, "eager": int(not is_replay)}
 
-        directions = getattr(self.task, "direction_log", None)
+        directions = getattr(self.trainer.task, "direction_log", None)
         return (directions.count(step, sample) if directions else step(sample))[1:]
-
-    def _reduce_and_log_stats(
-        self, logging_outputs: list[Any], sample_size: float, grad_norm: Any = None
-    ) -> dict[str, Any]:
-        if count := sum(float(log.get("micro_batches", 0)) for log in logging_outputs):
-            eager = sum(float(log["eager"]) for log in logging_outputs)
-            metrics.log_scalar("eager", eager / count, count, priority=196, round=3)
-        return super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
 
 
 def _problems(task: Any, model: Any, criterion: Any) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What `--pipeline-model-parallel` changes in the trainer: a rank has several devices."""
+"""`--pipeline-model-parallel`: each rank spreads the whole model over several devices."""
 
 import logging
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from fairseq import utils
 
-from fairseq_plugins.config.pipeline_options import pipeline_options
+from fairseq_plugins.adapters.trainer_adapter import TrainerAdapter
+from fairseq_plugins.config.pipeline_options import PipelineSettings
+from fairseq_plugins.config.settings import RunSettings
 from fairseq_plugins.models.stages import layer_costs, make_pipeline
-from fairseq_plugins.training.strategies.sharded import uses_cuda
-from fairseq_plugins.training.trainer import Trainer
+from fairseq_plugins.training.strategies.replicated import Replicated
 from fsdp_mt.errors import OptionError
 from fsdp_mt.pipeline.balance import balance_by_cost
 from fsdp_mt.pipeline.replicas import average_gradients
@@ -17,73 +18,71 @@ from fsdp_mt.pipeline.replicas import average_gradients
 logger = logging.getLogger(__name__)
 
 
-class PipelinedTrainer(Trainer):
-    """Each rank runs one pipeline. Batches and the loss lie on its last stage's device."""
+class Pipelined(Replicated):
+    """Batches and the loss lie on the last stage's device."""
 
-    # This keeps fairseq from moving the model to one device. `model` has no wrapper all the same.
-    use_distributed_wrapper = True
+    places_model = True
 
     def __init__(
-        self, cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None
+        self,
+        settings: RunSettings,
+        pipeline: PipelineSettings,
+        devices: list[torch.device],
+        criterion: Any,
     ) -> None:
         if utils.has_parameters(criterion):
             raise OptionError(
                 "A criterion with parameters belongs to no stage of a pipeline. Drop "
                 "--pipeline-model-parallel, or use another criterion."
             )
-        distributed, options = cfg.distributed_training, pipeline_options(cfg)
-        self._devices = options.devices("cuda" if uses_cuda(cfg) else "cpu", distributed.device_id)
-        self._gpus = [device for device in dict.fromkeys(self._devices) if device.type == "cuda"]
-        if self._gpus:
-            torch.cuda.set_device(self._devices[-1])
-        # With the flag on, fairseq expects a model that moves the batch for itself.
-        distributed.pipeline_model_parallel = False
-        try:
-            super().__init__(cfg, task, model, criterion, quantizer)
-        finally:
-            distributed.pipeline_model_parallel = True
-        if self._task_uses_ema:
-            raise OptionError("This task runs the EMA model, which a pipeline can't. Drop one.")
-        self._criterion.to(self.device)
+        super().__init__(settings.launch.uses_cuda)
+        self._pipeline, self._devices = pipeline, devices
+        self._has_rows, self._has_adam = bool(settings.step.rows), settings.optimizer == "adam"
+        if self.gpus():
+            torch.cuda.set_device(devices[-1])
 
-        balance = options.balance or balance_by_cost(layer_costs(model), len(self._devices))
+    def implied_options(self) -> dict[str, Any]:
+        # fairseq's flat gradients and apex's Adam both take all weights to be on one GPU.
+        options = {"common.fp16_no_flatten_grads": True}
+        return options | {"optimizer.use_old_adam": True} if self._has_adam else options
+
+    def own_options(self) -> dict[str, Any]:
+        # fairseq would expect a model of its own kind, which moves the batch for itself.
+        return {"distributed_training.pipeline_model_parallel": False}
+
+    def attach(self, trainer: TrainerAdapter) -> None:
+        super().attach(trainer)
+        if trainer.task_uses_ema:
+            raise OptionError("This task runs the EMA model, which a pipeline can't. Drop one.")
+        trainer.get_criterion().to(trainer.device)
+        model, pipeline, devices = trainer.get_model(), self._pipeline, self._devices
+        balance = pipeline.balance or balance_by_cost(layer_costs(model), len(devices))
         self.placement = make_pipeline(
-            model, balance, self._devices, options.chunks, options.checkpoint, bool(self._step.rows)
+            model, balance, devices, pipeline.chunks, pipeline.checkpoint, self._has_rows
         )
         logger.info(
             "pipeline of %d stages on %s: balance %s, up to %d micro-batches, checkpoint %s",
-            *(len(balance), ", ".join(map(str, self._devices)), balance),
-            *(options.chunks, options.checkpoint),
+            *(len(balance), ", ".join(map(str, devices)), balance),
+            *(pipeline.chunks, pipeline.checkpoint),
         )
 
-    @property
-    def model(self) -> Any:
-        return self._model
+    def gpus(self) -> list[torch.device]:
+        return [device for device in dict.fromkeys(self._devices) if device.type == "cuda"]
 
-    def _build_optimizer(self) -> None:
-        # fairseq's flat gradients and apex's Adam both take all weights to be on one GPU.
-        self.cfg.common.fp16_no_flatten_grads = True
-        if self.cfg.optimizer._name == "adam":
-            self.cfg.optimizer.use_old_adam = True
-        super()._build_optimizer()
-
-    def zero_grad(self) -> None:
-        super().zero_grad()
+    def drop_gradients(self) -> None:
         self.placement.drop_gradients()
 
-    def _reduce_gradients(self) -> None:
+    def reduce_gradients(self) -> None:
         self.placement.sum_gradients()
-        average_gradients(self.placement.weights, self.group)
-        super()._reduce_gradients()
+        average_gradients(self.placement.weights, self.trainer.group)
+        super().reduce_gradients()
 
-    def _update(self, *args: Any) -> dict[str, Any]:
-        log = super()._update(*args)
-        self.placement.refresh_copies()
-        return log
-
-    def _clip(self, max_norm: float) -> float:
+    def clip(self, max_norm: float) -> float:
         """fairseq's would multiply every device's gradients by a tensor that lies on one."""
-        norm = super()._clip(0)
+        norm = super().clip(0)
         if 0 < max_norm < norm:
-            self.optimizer.multiply_grads(max_norm / (norm + 1e-6))
+            self.trainer.optimizer.multiply_grads(max_norm / (norm + 1e-6))
         return norm
+
+    def after_step(self) -> None:
+        self.placement.refresh_copies()

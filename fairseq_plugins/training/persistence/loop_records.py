@@ -15,20 +15,20 @@ def set_best_score(score: float) -> None:
     checkpoint_utils.save_checkpoint.best = score
 
 
-def loop_state() -> dict[str, Any]:
-    """Both, under their keys in a checkpoint's `extra_state`."""
-    patience = next(filter(None, _patience_records()), {})
-    return {"patience": dict(patience)} | ({} if best_score() is None else {"best": best_score()})
+def patience() -> dict[str, Any]:
+    """The record of early stopping: `best` and `num_runs`, once there has been a validation."""
+    return dict(next(filter(None, _patience_records()), {}))
 
 
-def set_loop_state(state: Mapping[str, Any]) -> None:
+def reset(best: float | None = None, patience: Mapping[str, Any] | None = None) -> None:
+    """Forget an earlier run's records, and take these in their place."""
     vars(checkpoint_utils.save_checkpoint).pop("best", None)
-    if "best" in state:
-        set_best_score(state["best"])
-    patience = state.get("patience", {})
+    if best is not None:
+        set_best_score(best)
+    known = {key: value for key, value in (patience or {}).items() if key in ("best", "num_runs")}
     for record in _patience_records():
         record.clear()
-        record.update({key: patience[key] for key in ("best", "num_runs") if key in patience})
+        record.update(known)
 
 
 def _patience_records() -> list[dict[str, Any]]:

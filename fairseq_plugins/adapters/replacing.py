@@ -1,0 +1,30 @@
+"""Puts a function or class of ours in the place of one of fairseq's."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+# The command's own module is __main__ under `python -m`, and __mp_main__ in the ranks it spawns.
+_IMPORTERS = {"fairseq", "fairseq_cli", "__main__", "__mp_main__"}
+
+
+def replace(owner: Any, name: str, replacement: Any, *others: ModuleType | None) -> None:
+    """Set `owner.name`, and each copy that `from ... import` has left in fairseq or in `others`."""
+    original = getattr(owner, name)
+    importers = [module for key, module in sys.modules.items() if key.split(".")[0] in _IMPORTERS]
+    for holder in filter(None, (owner, *importers, *others)):
+        if vars(holder).get(name) is original:
+            setattr(holder, name, replacement)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, replacement: Any, *others: ModuleType | None) -> Iterator[None]:
+    """`replace`, for as long as the context lasts."""
+    original = getattr(owner, name)
+    replace(owner, name, replacement, *others)
+    try:
+        yield
+    finally:
+        replace(owner, name, original, *others)

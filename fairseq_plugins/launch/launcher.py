@@ -1,0 +1,153 @@
+"""Starts ranks on CPUs as well as GPUs, and reports the first cause when one of them fails."""
+
+import functools
+import inspect
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq.distributed import utils as stock
+from omegaconf import DictConfig
+from torch.multiprocessing.spawn import ProcessException
+
+from fairseq_plugins.config.modes import stock_only_feature
+from fairseq_plugins.config.nodes import as_dict, config_with, set_option
+from fairseq_plugins.config.settings import LaunchSettings
+from fairseq_plugins.launch import signals, slurm
+from fairseq_plugins.launch.pipeline_devices import count_pipelines
+from fairseq_plugins.launch.preflight import check_run
+from fairseq_plugins.launch.rank_process import distributed_main
+from fairseq_plugins.launch.training_run import run_training
+from fsdp_mt.devices import tune_malloc_of_children
+from fsdp_mt.errors import OptionError, TrainingError
+
+_stock_call_main = inspect.unwrap(stock.call_main)  # from under the start-up hook's wrapper
+
+_Main = Callable[..., Any]
+
+
+def launch_training(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
+    check_run(cfg)
+    is_ours = stock_only_feature(cfg) is None
+    launch(cfg, functools.partial(run_training, main) if is_ours else main, **kwargs)
+
+
+def launch(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
+    """Run `main(cfg)` on every rank that this process is responsible for."""
+    options, settings = cfg.distributed_training, LaunchSettings.read(cfg)
+    if not (settings.uses_cuda or cfg.common.tpu) and options.distributed_backend == "nccl":
+        options.distributed_backend = "gloo"
+    by_torchrun = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"} <= set(os.environ)
+    is_local = not (options.distributed_init_method or by_torchrun or options.distributed_port > 0)
+    if is_local:
+        slurm.warn_if_tasks_stay_apart()
+    if cfg.common.tpu or (is_local and options.distributed_world_size == 1):
+        _run_here(cfg, settings, main, kwargs)
+        return
+
+    with tempfile.TemporaryDirectory(prefix="fsdp-mt-") as scratch:
+        cpu_ranks = None
+        is_placed = options.distributed_init_method or by_torchrun
+        if not is_placed and (settings.pipeline or not options.pipeline_model_parallel):
+            if not is_local and slurm.is_in_job():
+                cpu_ranks = slurm.join_job(options, settings.uses_cuda)
+            elif options.distributed_world_size > 1:
+                _meet_on_this_machine(options, settings.uses_cuda, Path(scratch))
+        if settings.pipeline:
+            _infer_init_method_of_pipelines(cfg)
+        else:
+            stock.infer_init_method(options)
+        cause = Path(scratch, "cause")
+        if options.distributed_init_method and not options.distributed_no_spawn:
+            kwargs["cause_file"] = cause
+            # It warns that it ends the other ranks, which only buries the cause.
+            logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+        try:
+            if "cause_file" in kwargs:
+                _spawn_ranks(cfg, settings, main, kwargs, cpu_ranks)
+            else:
+                _run_here(cfg, settings, main, kwargs)
+        except ProcessException as error:
+            killer = getattr(error, "signal_name", None)
+            if cause.exists() and killer != "SIGKILL":
+                raise SystemExit(cause.read_text(encoding="utf-8")) from None
+            if killer is None:
+                raise
+            hint = " The system does that when memory runs out." if killer == "SIGKILL" else ""
+            if killer == "SIGABRT" and settings.uses_cuda:
+                hint = " NCCL does that when a rank waits longer than --fsdp-timeout."
+            raise TrainingError(f"Rank {error.error_index} was ended by {killer}.{hint}") from error
+
+
+def _run_here(
+    cfg: DictConfig, settings: LaunchSettings, main: _Main, kwargs: dict[str, Any]
+) -> None:
+    if settings.pipeline and cfg.distributed_training.distributed_init_method is None:
+        main(cfg, **kwargs)  # all that fairseq would do, but for checking a pipeline of its own
+    else:
+        _stock_call_main(cfg, main, **kwargs)
+
+
+def _infer_init_method_of_pipelines(cfg: DictConfig) -> None:
+    """Our pipelines' ranks meet as any others do. fairseq's way for its own needs a balance."""
+    plain = config_with(cfg, {"distributed_training.pipeline_model_parallel": False})
+    before = as_dict(plain.distributed_training)
+    stock.infer_init_method(plain.distributed_training)
+    for key, value in as_dict(plain.distributed_training).items():
+        if value != before.get(key):
+            set_option(cfg.distributed_training, key, value)
+
+
+def _meet_on_this_machine(options: DictConfig, on_gpu: bool, scratch: Path) -> None:
+    if on_gpu and options.distributed_world_size > torch.cuda.device_count():
+        raise OptionError(
+            f"--distributed-world-size is {options.distributed_world_size}, but this machine has "
+            f"{torch.cuda.device_count()} GPUs. Lower it, add --cpu, or launch with torchrun."
+        )
+    if options.distributed_no_spawn:
+        raise OptionError("--distributed-no-spawn needs a launcher, such as torchrun. Drop it.")
+    options.distributed_init_method = (scratch / "store").as_uri()  # a file can't be a busy port
+    loopbacks = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if loopbacks:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopbacks[0])
+
+
+def _spawn_ranks(
+    cfg: DictConfig,
+    settings: LaunchSettings,
+    main: _Main,
+    kwargs: dict[str, Any],
+    cpu_ranks: int | None,
+) -> None:
+    """`cpu_ranks` is this machine's share of them, if a scheduler has set it."""
+    options = cfg.distributed_training
+    count = options.distributed_world_size
+    if settings.uses_cuda:
+        pipeline = settings.pipeline
+        room = count_pipelines(options, pipeline) if pipeline else torch.cuda.device_count()
+        count = min(options.distributed_world_size, room)
+    elif cpu_ranks:
+        count = cpu_ranks
+    elif options.nprocs_per_node > 1 and not torch.cuda.is_available():  # else it counts GPUs
+        count = min(count, options.nprocs_per_node)
+    kwargs["start_rank"], options.distributed_rank = options.distributed_rank, None
+    if not settings.uses_cuda:
+        tune_malloc_of_children()
+        if "OMP_NUM_THREADS" not in os.environ:
+            kwargs["threads"] = max(1, torch.get_num_threads() // count)
+    ranks: Any = torch.multiprocessing.spawn(distributed_main, (main, cfg, kwargs), count, False)
+
+    def pass_on(number: int) -> None:
+        for process in ranks.processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    with signals.handled_by(pass_on):
+        # When one fails, the others get SIGTERM, which they only note, and soon SIGKILL.
+        while not ranks.join(grace_period=1):
+            pass

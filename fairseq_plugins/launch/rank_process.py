@@ -1,0 +1,102 @@
+"""One rank's process: its device, its process group, and what it says when it fails."""
+
+import contextlib
+import datetime
+import multiprocessing
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairseq.distributed import utils as stock
+
+from fairseq_plugins.adapters.process_state import forget_global_group, set_global_group
+from fairseq_plugins.config.settings import LaunchSettings
+from fairseq_plugins.launch.pipeline_devices import take_devices
+from fairseq_plugins.launch.trust import bind_trust
+from fsdp_mt.errors import FsdpMtError, OptionError, describe
+
+_stock_distributed_main = stock.distributed_main
+
+
+def distributed_main(
+    index: int, main: Callable[..., Any], cfg: Any, kwargs: dict[str, Any]
+) -> None:
+    """A rank's whole life. Unpickling this function is what loads the plugin in a spawned rank."""
+    cause_file: Path | None = kwargs.pop("cause_file", None)
+    if threads := kwargs.pop("threads", None):
+        torch.set_num_threads(threads)
+    if cause_file is not None:
+        # Or else every epoch's data workers are spawned too, and import torch for seconds.
+        multiprocessing.set_start_method(None, force=True)
+    options, settings = cfg.distributed_training, LaunchSettings.read(cfg)
+    bind_trust(settings.trusts_checkpoints)
+
+    def run(cfg: Any, **kwargs: Any) -> None:
+        if dist.is_initialized():
+            with _threads_that_wait_their_turn():
+                group = dist.new_group(timeout=datetime.timedelta(seconds=settings.timeout))
+            set_global_group(group)
+        main(cfg, **kwargs)
+
+    try:
+        if settings.pipeline:  # fairseq takes the index for both the rank and the device
+            if options.distributed_rank is None:
+                options.distributed_rank = kwargs.pop("start_rank", 0) + index
+            index = take_devices(settings.pipeline, index, settings.uses_cuda)
+        elif settings.uses_cuda and index >= torch.cuda.device_count():
+            raise OptionError(
+                f"This machine has {torch.cuda.device_count()} GPUs, but more ranks. Start one for "
+                "each GPU, or add --cpu."
+            )
+        _stock_distributed_main(index, run, cfg, kwargs)
+    except Exception as error:
+        message = _explain(error, options.distributed_rank, settings.timeout)
+        if cause_file is None:
+            raise SystemExit(message) from error
+        # The other ranks fail next, for want of this one. The first to write is the cause.
+        with contextlib.suppress(FileExistsError), cause_file.open("x", encoding="utf-8") as file:
+            file.write(message)
+        sys.exit(1)
+    if dist.is_initialized():
+        forget_global_group()
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """On Linux, keep gloo threads that start in this context from interrupting others on waking.
+
+    When every core computes, gloo's socket thread interrupts the thread whose lock it needs, and
+    then spins for a whole time slice. That makes a small collective three times as slow.
+    """
+    is_adjustable = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if not is_adjustable or dist.get_backend() != dist.Backend.GLOO:
+        yield
+        return
+    with contextlib.suppress(OSError):  # a sandbox may forbid it, which costs only speed
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _explain(error: Exception, rank: int, timeout: float) -> str:
+    if isinstance(error, FsdpMtError | FileNotFoundError | PermissionError):
+        return describe(error)
+    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):
+        return (
+            f"fsdp-mt: Rank {rank} waited {timeout:g} seconds for another rank, which has stalled. "
+            "If that rank is only slow, raise --fsdp-timeout."
+        )
+    if isinstance(error, RuntimeError) and "by peer" in str(error):
+        return (
+            f"fsdp-mt: Rank {rank} lost its connection to a rank that has died. See that one's log."
+        )
+    return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"

@@ -1,0 +1,70 @@
+"""Trains a recipe, or each run of a sweep over it, for `fsdp-mt train`."""
+
+import itertools
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from fairseq_plugins.config.overrides import choices_of
+from fairseq_plugins.config.recipes import compose
+from fairseq_plugins.finetuning.configuring import take_architecture
+from fairseq_plugins.launch import sweeps
+from fairseq_plugins.launch.launcher import launch_training
+from fairseq_plugins.launch.preflight import check_run
+
+
+def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
+    """The run's full config. One that finetunes gets the architecture of its model."""
+    return compose(recipe, overrides, take_architecture)
+
+
+def train(cfg: DictConfig) -> None:
+    """What `fairseq-hydra-train` does with a config, but with a shorter log."""
+    OmegaConf.set_struct(cfg, True)
+    launch_training(cfg, _train_on_rank)
+
+
+def compose_sweep(recipe: Path, overrides: Sequence[str]) -> list[DictConfig]:
+    """A config for each combination of the overrides' choices, with outputs of its own."""
+    runs = []
+    for chosen in itertools.product(*map(choices_of, overrides)):
+        runs.append(compose_recipe(recipe, chosen))
+        sweeps.refuse_launchers(runs[-1])
+        sweeps.set_apart(runs[-1], sweeps.run_name(recipe.stem, chosen, overrides))
+    return runs
+
+
+def train_sweep(runs: Sequence[DictConfig]) -> None:
+    """One after the other. All are checked first, so that none is refused hours later."""
+    for cfg in runs:
+        check_run(cfg)
+    for number, cfg in enumerate(runs, 1):
+        title = f"Run {number} of {len(runs)}: {cfg.checkpoint.save_dir}"
+        if sweeps.has_ended(cfg):
+            print(f"{title} has ended already", flush=True)
+            continue
+        print(title, flush=True)
+        with sweeps.one_of_several():
+            train(cfg)
+
+
+def _train_on_rank(cfg: DictConfig) -> None:
+    from fairseq_cli import train as fairseq_train
+
+    logging.basicConfig(
+        format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        level=logging.WARNING if cfg.distributed_training.distributed_rank else logging.INFO,
+        stream=sys.stdout,
+        force=True,
+    )
+    # fairseq logs the whole config and model as objects, and every step of making batches.
+    fairseq_train.logger.addFilter(
+        lambda record: isinstance(record.msg, str) and not record.msg.startswith("num. ")
+    )
+    for name in ("fairseq.data", "fairseq.tasks", "fairseq.trainer", "fairseq.utils"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    fairseq_train.main(cfg)

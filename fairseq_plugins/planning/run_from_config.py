@@ -1,0 +1,103 @@
+"""Describes a fairseq config's model and run in the planner's terms."""
+
+import functools
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from fairseq_plugins.config.checks import policy_problems, step_problems
+from fairseq_plugins.config.modes import compute_dtype, fsdp_options, is_sharded
+from fairseq_plugins.config.nodes import as_dict
+from fsdp_mt.devices import multiplies_natively
+from fsdp_mt.errors import OptionError
+from fsdp_mt.planning.run_description import Model, Settings, Stack
+
+FUSED_LOSS = "fused_label_smoothed_cross_entropy"
+
+
+def describe_model(options: dict[str, Any], vocabulary: int | None, task: dict[str, Any]) -> Model:
+    sources, targets = _dictionaries(task, "source_dict"), _dictionaries(task, "target_dict")
+    count = functools.cache(_vocabulary)  # the two sides usually have the same files
+
+    def stack(side: str, dictionaries: tuple[Path, ...], source_width: int) -> Stack:
+        sizes = ("layers", "embed_dim", "ffn_embed_dim", "attention_heads")
+        layers, width, hidden, heads = (options[f"{side}_{size}"] for size in sizes)
+        words = vocabulary or count(dictionaries)
+        return Stack(layers, width, hidden, heads, words, source_width)
+
+    encoder = stack("encoder", sources, 0)
+    tied_output = options["share_decoder_input_output_embed"]
+    drops_hidden = bool(options.get("activation_dropout") or options.get("relu_dropout"))
+    return Model(
+        encoder,
+        stack("decoder", targets, encoder.width),
+        tables=1 if options["share_all_embeddings"] else 2 if tied_output else 3,
+        hidden_copies=1 + (str(options["activation_fn"]) != "relu" or drops_hidden),
+        dictionaries=max(2, len(targets)),
+    )
+
+
+def _dictionaries(task: dict[str, Any], option: str) -> tuple[Path, ...]:
+    """fairseq loads one for each language, unless an option names one for all."""
+    named = task.get("fixed_dictionary") or task.get(option)
+    folder = Path(str(task.get("data")).split(os.pathsep)[0])
+    paths = [Path(named)] if named else folder.glob("dict.*.txt")
+    return tuple(path for path in paths if path.is_file())
+
+
+def _vocabulary(paths: tuple[Path, ...]) -> int:
+    """Without the language tokens, which are few."""
+    if not paths:
+        raise OptionError("The vocabulary's size is unknown. Add task.data=DIR or --vocab-size N.")
+    return 4 + max(paths, key=os.path.getsize).read_bytes().count(b"\n")
+
+
+def describe_run(
+    cfg: DictConfig, model: dict[str, Any], ranks: int, on_gpu: bool, length: int
+) -> Settings:
+    distributed, dataset = cfg.distributed_training, cfg.dataset
+    options = fsdp_options(cfg)
+    policy, group = options.recompute_policy, options.shard_group_size
+    if problem := next(itertools.chain(policy_problems(cfg), step_problems(cfg)), None):
+        raise OptionError(problem)
+    if group is not None and (group < 1 or ranks % group or not is_sharded(cfg)):
+        raise OptionError(
+            f"fsdp.shard_group_size is {group}, but it needs FSDP and must divide the number of "
+            f"ranks, {ranks}. Change or drop it, or give --ranks."
+        )
+    sizes = [size for size in (dataset.max_tokens, (dataset.batch_size or 0) * length) if size]
+    if not sizes:
+        raise OptionError("The batch size is not set. Add dataset.max_tokens.")
+    dtype = compute_dtype(cfg)
+    recomputes = model["checkpoint_activations"] or model["offload_activations"]
+    return Settings(
+        ranks=ranks,
+        on_gpu=on_gpu,
+        tokens=min(sizes),
+        length=length,
+        accumulation=max(cfg.optimization.update_freq),
+        itemsize=dtype.itemsize,
+        sharded=is_sharded(cfg),
+        reshard=not distributed.no_reshard_after_forward,
+        offload=distributed.cpu_offload,
+        policy=policy or ("all" if recomputes else None),
+        offload_activations=model["offload_activations"],
+        fused_loss=as_dict(cfg.criterion).get("_name") == FUSED_LOSS,
+        ema=cfg.ema.store_ema,
+        widens=not multiplies_natively("cuda" if on_gpu else "cpu", dtype),
+        shard_group_size=group,
+        data_workers=_data_workers(dataset),
+        keeps=options.keep_on_device,
+        row_width=options.row_width,
+        graphed=options.cuda_graph,
+        compiled=options.compile_layers,
+    )
+
+
+def _data_workers(dataset: DictConfig) -> int:
+    """Each validation subset has its own, which stay until the next validation."""
+    subsets = 0 if dataset.disable_validation else len(dataset.valid_subset.split(","))
+    return dataset.num_workers * (1 + subsets)

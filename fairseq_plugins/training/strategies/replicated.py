@@ -1,0 +1,58 @@
+"""Each rank holds the whole model, and fairseq's wrapper averages the gradients."""
+
+from typing import Any
+
+import torch
+from fairseq.optim import FP16Optimizer
+
+from fairseq_plugins.checkpoints.contents import Weights
+from fairseq_plugins.training.strategy import Strategy
+from fsdp_mt.sharding.named_optimizer_state import split_among
+from fsdp_mt.sharding.shard_layout import Layout
+
+
+class Replicated(Strategy):
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+
+    def implied_options(self) -> dict[str, Any]:
+        # fairseq flattens 16-bit gradients GPU by GPU.
+        return {} if self._on_gpu else {"common.fp16_no_flatten_grads": True}
+
+    def clip(self, max_norm: float) -> float:
+        return self.trainer.agreed_norm(self.trainer.clip_grad_norm(max_norm))
+
+    def optimizer_layout(self) -> Layout:
+        """fairseq's 16-bit optimizer steps fp32 copies of the weights."""
+        layout, optimizer = self.trainer.layout, self.trainer.optimizer
+        if isinstance(optimizer, FP16Optimizer):
+            copies, originals = list(optimizer.params), optimizer.fp16_params
+            if not optimizer.has_flat_params:
+                for copy, original in zip(copies, originals, strict=True):
+                    layout.add_copy(copy, [original])
+            elif all(map(layout.entries_of, originals)):
+                layout.add_copy(copies[0], originals)
+        return layout
+
+    def weights(self, gather: bool) -> Weights:
+        weights, masters = self.trainer.get_model().state_dict(), self._masters()
+        for name, entry in self.trainer.layout.entries.items():
+            weights[name] = masters.get(entry.name, weights[entry.name])
+        return weights
+
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        return {name: each.shape for name, each in self.trainer.get_model().state_dict().items()}
+
+    def load_weights(self, weights: Weights) -> None:
+        self.trainer.get_model().load_state_dict(weights, strict=True)
+        for name, master in self._masters().items():
+            master.copy_(weights[name])
+
+    def _masters(self) -> Weights:
+        """The fp32 weights, by first name, that a 16-bit run keeps in its optimizer."""
+        layout, optimizer = self.optimizer_layout(), self.trainer.optimizer
+        found: Weights = {}
+        for param in optimizer.params if isinstance(optimizer, FP16Optimizer) else ():
+            if entries := layout.entries_of(param):
+                found |= split_among(param.detach(), entries)
+        return found
