@@ -1,5 +1,5 @@
-# A multilingual Transformer-big with 30 + 30 layers and the memory savers of fairseq issue 3353,
-# where stock fairseq fails in backward. docs/recipes.md has the data steps.
+# A multilingual Transformer-big with 30 + 30 layers. Its memory savers are those of fairseq issue
+# 3353, with which stock fairseq fails in the backward pass. docs/recipes.md says which data to use.
 #
 #   fsdp-mt train deep_30l task.data=DIR
 

@@ -1,5 +1,5 @@
 # Trains an imported or trained model further. The architecture, the vocabulary and the language
-# tokens are the model's. docs/finetuning.md has the data steps.
+# tokens are taken from that model. docs/finetuning.md shows how to prepare the data.
 #
 #   fsdp-mt train finetune task.data=DIR checkpoint.finetune_from_model=MODEL
 
@@ -11,7 +11,7 @@ defaults:
   - _self_
 
 task:
-  encoder_langtok: null  # these two are the model's
+  encoder_langtok: null  # this key and the next are taken from the model
   decoder_langtok: false
 
 dataset:
@@ -19,7 +19,7 @@ dataset:
   skip_invalid_size_inputs_valid_test: true
 
 model:
-  share_all_embeddings: null  # as in the model
+  share_all_embeddings: null  # taken from the model
   dropout: 0.1
   attention_dropout: 0.1
 

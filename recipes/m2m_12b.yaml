@@ -1,5 +1,5 @@
 # The dense 12B model of Fan et al. (2021), "Beyond English-Centric Multilingual Machine
-# Translation". For 64 GPUs of 40 GB. docs/recipes.md has the data steps.
+# Translation". The settings are for 64 GPUs of 40 GB. docs/recipes.md shows how to prepare the data.
 #
 #   fsdp-mt plan m2m_12b --vocab-size 128112 --ranks 64 --device-memory 40
 #   fsdp-mt train m2m_12b task.data=DIR
@@ -32,7 +32,7 @@ lr_scheduler:
 
 optimization:
   lr: [0.0002]
-  update_freq: [4]  # a million tokens in an update
+  update_freq: [4]  # up to a million tokens in an update, on 64 GPUs
   max_update: 200000
 
 checkpoint:

@@ -1,5 +1,5 @@
 # English into German, French and Czech on Multi30k's 29,000 image captions, in bf16.
-# docs/recipes.md has the data steps, and docs/performance.md the scores.
+# docs/recipes.md shows how to prepare the data, and docs/performance.md has the scores.
 #
 #   fsdp-mt train multi30k task.data=DIR
 

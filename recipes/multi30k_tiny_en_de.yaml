@@ -1,5 +1,6 @@
 # Transformer-Tiny of Wu et al. (2021), "Good for Misconceived Reasons", on Multi30k's lower-cased,
-# tokenized English and German. docs/recipes.md has the data steps, and docs/performance.md the score.
+# tokenized English and German. docs/recipes.md shows how to prepare the data, and
+# docs/performance.md has the score.
 #
 #   fsdp-mt train multi30k_tiny_en_de task.data=DIR
 
@@ -16,7 +17,7 @@ task:
   decoder_langtok: false
 
 dataset:
-  max_tokens: 8192  # for one rank; give each of two 4096
+  max_tokens: 8192  # for one rank; with two ranks, set 4096
 
 model:
   dropout: 0.3

@@ -1,5 +1,6 @@
 # The 6-layer many-to-many baseline of Zhang et al. (2020), "Improving Massively Multilingual Neural
-# Machine Translation and Zero-Shot Translation". For 1 GPU. docs/recipes.md has the data steps.
+# Machine Translation and Zero-Shot Translation". The settings are for one GPU.
+# docs/recipes.md shows how to prepare the data.
 #
 #   fsdp-mt train opus100 task.data=DIR
 
@@ -12,7 +13,7 @@ defaults:
   - _self_
 
 task:
-  encoder_langtok: tgt  # the source starts with the language to translate into
+  encoder_langtok: tgt  # the source starts with the target language's token
   decoder_langtok: false
   sampling_method: concat
 

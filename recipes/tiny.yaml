@@ -1,4 +1,5 @@
-# A small model with every memory saver on, for trying a corpus or a machine in minutes.
+# A small model for trying a corpus or a machine in minutes. It trains with FSDP, recomputation and
+# offloaded Adam.
 #
 #   fsdp-mt train tiny task.data=DIR
 

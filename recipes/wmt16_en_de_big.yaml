@@ -1,5 +1,5 @@
 # Transformer-big of Ott et al. (2018), "Scaling Neural Machine Translation", with its large
-# batches. For 8 GPUs. docs/recipes.md has the data steps.
+# batches. The settings are for 8 GPUs. docs/recipes.md shows how to prepare the data.
 #
 #   fsdp-mt train wmt16_en_de_big task.data=DIR
 
@@ -32,7 +32,7 @@ lr_scheduler:
 
 optimization:
   lr: [0.001]
-  update_freq: [16]  # 128 batches in an update
+  update_freq: [16]  # 128 micro-batches in an update, on 8 GPUs
   clip_norm: 0.0
   max_update: 30000
 
