@@ -6,8 +6,11 @@ import random
 import pytest
 import torch
 
-from tests.ranks import Ranks
-from tests.runs import preprocess, without_plugin
+# It must come before the first import, for a failed assertion there to show its values.
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.ranks import Ranks  # noqa: E402
+from tests.support.runs import preprocess, without_plugin  # noqa: E402
 
 # As an int8 export's README advises. CTranslate2 reads it once, and has MKL only on x86-64.
 if platform.machine() == "x86_64":
@@ -88,3 +91,11 @@ def prepared(corpus, tmp_path_factory):
     splits = [f"--{split}={corpus / split}" for split in ("train", "valid", "test")]
     main(["prepare", "--pairs=en-de,en-fr", *splits, "--vocab-size=400", f"--out={folder}"])
     return folder
+
+
+@pytest.fixture
+def here(prepared, tmp_path, monkeypatch):
+    """An empty working directory, but for the prepared corpus as `data`."""
+    (tmp_path / "data").symlink_to(prepared)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,78 @@
+"""A scheduler's signal makes every rank finish the update, save and exit."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.support.commands import BIN, REPO
+from tests.support.compare import assert_same_bits, load
+from tests.support.processes import children
+from tests.support.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, train
+
+TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+
+
+def processes_of(launcher):
+    """The ranks are the launcher's children that have children, which are the data workers."""
+    ranks = [pid for pid in children(launcher) if children(pid)]
+    workers = [pid for rank in ranks for pid in children(rank)]
+    assert len(ranks) == 2
+    return {"launcher": [launcher], "one rank": ranks[1:], "all": [*workers, *ranks, launcher]}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number", "whom", "kind"),
+    [
+        ("python", signal.SIGTERM, "all", SHARDED),
+        ("python", signal.SIGUSR1, "launcher", ""),
+        ("python", signal.SIGUSR1, "one rank", "--write-checkpoints-asynchronously"),
+        (TORCHRUN, signal.SIGTERM, "all", ""),
+        (f"{TORCHRUN} --signals-to-handle SIGTERM,SIGUSR1", signal.SIGUSR1, "all", SHARDED),
+    ],
+    ids=["spawn-TERM", "spawn-USR1-launcher", "spawn-USR1-rank", "torchrun-TERM", "torchrun-USR1"],
+)
+def test_a_signalled_run_saves_and_resumes(launcher, number, whom, kind, data, ranks, tmp_path):
+    # An epoch is long, so that no checkpoint is due and the data workers stay the same.
+    options = (PLUGIN, OURS, SAVERS, kind, "--dropout 0.1 --virtual-data-size 50000")
+    endless = flags(data, tmp_path / "a", *options, "--max-update 0 --num-workers 1")
+    size = "--distributed-world-size 2" * (launcher == "python")
+    program, *args = shlex.split(f"{launcher} -m tests.support.runs {endless} {size}")
+    stats, log = tmp_path / "stats", tmp_path / "log"
+    env = {"STATS": str(stats), "PYTHONPATH": str(REPO), "GLOO_SOCKET_IFNAME": "lo"}
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            [BIN / program, *args], env=os.environ | env, stdout=output, stderr=output
+        ) as job,
+    ):
+        try:
+            deadline = time.monotonic() + 180
+            while not stats.exists():
+                assert job.poll() is None, log.read_text()
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+            processes = processes_of(job.pid)
+            for pid in processes[whom]:
+                os.kill(pid, number)
+            job.wait(120)
+        finally:
+            if job.poll() is None:
+                for pid in [*children(job.pid), job.pid]:
+                    os.kill(pid, signal.SIGKILL)
+
+    # torchrun reports any signal that it gets as a failure.
+    assert job.returncode == (launcher != "python"), log.read_text()
+    assert "A signal has come" in log.read_text()
+    assert "Rank" not in log.read_text()
+    before = [json.loads(line) for line in stats.read_text().splitlines()]
+    assert load(tmp_path / "a")["optimizer_history"][-1]["num_updates"] == len(before)
+
+    until = f"--max-update {len(before) + 2}"
+    after = ranks(2).run(train, flags(data, tmp_path / "a", *options, until))[0]
+    assert before + after == ranks(2).run(train, flags(data, tmp_path / "b", *options, until))[0]
+    assert_same_bits(tmp_path / "a", tmp_path / "b")

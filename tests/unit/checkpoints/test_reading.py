@@ -1,0 +1,47 @@
+"""Reading a checkpoint file that is cut short, too new or unsafe."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from fairseq import checkpoint_utils
+
+from fairseq_plugins.checkpoints.reading import read_checkpoint
+from fsdp_mt.errors import CheckpointError
+
+
+class RunsCode:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+def test_pickled_code_is_not_run(tmp_path):
+    torch.save({"model": RunsCode(tmp_path / "ran")}, tmp_path / "model.pt")
+    for read in (read_checkpoint, checkpoint_utils.load_checkpoint_to_cpu):
+        with pytest.raises(CheckpointError, match=r"holds a pickled .*mkdir"):
+            read(str(tmp_path / "model.pt"))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("keep", [0, 10, 500])
+def test_a_truncated_file_is_named(keep, tmp_path):
+    path = tmp_path / "cut.pt"
+    torch.save({"model": {"weight": torch.ones(500)}}, path)
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(CheckpointError, match=r"cut\.pt can't be read as a checkpoint"):
+        read_checkpoint(path)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    torch.save({"model": {}, "fsdp_mt": {"format_version": 99}}, tmp_path / "new.pt")
+    with pytest.raises(CheckpointError, match="format version 99"):
+        read_checkpoint(tmp_path / "new.pt")
+
+
+def test_the_arrays_in_stock_meters_need_no_trust(tmp_path):
+    torch.save({"model": {}, "extra_state": {"counts": np.arange(4)}}, tmp_path / "model.pt")
+    assert read_checkpoint(tmp_path / "model.pt")["extra_state"]["counts"].tolist() == [0, 1, 2, 3]

@@ -1,0 +1,39 @@
+"""What can't work is refused before launch, with the cause and the remedy."""
+
+import pytest
+
+from fairseq_plugins.config.checks import check_run
+from fsdp_mt.errors import OptionError
+from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--fp16-adam-stats", "would round Adam's moments"),
+        ("--ddp-backend legacy_ddp", "needs --ddp-backend fully_sharded"),
+        ("--memory-efficient-fp16", "give up the fp32 weights"),
+        ("--zero-sharding os", "--zero-sharding can't be combined"),
+        ("--amp", "--amp can't be combined"),
+        (f"--finetune-from-model {__file__} --reset-meters", "Drop --reset-meters"),
+        (f"--save-dir {__file__}/inside", "is a file, or lies in one"),
+        ("--recompute-policy every:0", "Use all, every:N or selective"),
+        ("--freeze (", "not a regular expression"),
+        ("--fsdp-timeout 0", "must be above 0"),
+        ("--shard-group-size 0", "must be at least 1"),
+        ("--shard-group-size 1 --ddp-backend legacy_ddp", "groups FSDP's ranks, so it needs"),
+        ("--lang-pairs en-de,en-it", "has no train data for en-it"),
+        ("--valid-subset dev", "has no dev data for en-de, en-fr"),
+        ("--lang-dict nowhere.txt", "--lang-dict nowhere.txt does not exist"),
+        ("--restore-file nowhere.pt", "--restore-file nowhere.pt does not exist"),
+        ("--finetune-from-model nowhere.pt", "--finetune-from-model nowhere.pt does not exist"),
+    ],
+)
+def test_the_checks_before_launch(options, message, data, tmp_path):
+    with pytest.raises(OptionError, match=message):
+        check_run(parse(flags(data, tmp_path, PLUGIN, OURS, SAVERS, options)))
+
+
+def test_fp16_and_bf16_together(data, tmp_path):
+    with pytest.raises(SystemExit, match="exclude each other"):
+        parse(flags(data, tmp_path, PLUGIN, OURS, "--fp16 --bf16"))
