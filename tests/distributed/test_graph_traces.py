@@ -53,7 +53,7 @@ def before_the_decoder(action):
 
 def python_weight(trainer):
     """The loss scale, and a dummy batch's 0, as Python's numbers."""
-    graphed, run = trainer._graphed, trainer._graphed.run
+    graphed, run = trainer.strategy.graph, trainer.strategy.graph.run
     loss_of, weights = graphed._loss_of, []
 
     def scaled(*args):
@@ -68,7 +68,7 @@ def python_weight(trainer):
 
 
 def sums_that_start_as_none(trainer):
-    graphed, begin = trainer._graphed, trainer._graphed.begin_update
+    graphed, begin = trainer.strategy.graph, trainer.strategy.graph.begin_update
 
     def without_lasting_sums():
         begin()

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fairseq_plugins.config import modes
 from fairseq_plugins.launch import host_threads, training_run
 from fsdp_mt.host import cores
 from tests.support.cores import GPU, rank, span
@@ -27,7 +28,7 @@ def threads_in_a_run(command, environ):
         mock.patch.multiple(
             torch.cuda, current_device=lambda: 0, get_device_properties=lambda *_: GPU
         ),
-        mock.patch.object(training_run, "uses_cuda", return_value=True),
+        mock.patch.object(modes, "uses_cuda", return_value=True),
         mock.patch.object(cores, "read_rank_cpus", return_value=own),
         mock.patch.object(os, "sched_setaffinity") as bind,
     ):

@@ -108,9 +108,9 @@ def losses_around_changes(mix):
     losses = [loss()]
     trainer.train_step([sample, sample])
     losses.append(loss())
-    trainer.load_weights(before)
+    trainer.strategy.load_weights(before)
     losses.append(loss())
-    with trainer._tree.update():
+    with trainer.strategy.tree.update():
         loss()
         with model.summon_full_params():
             model.decoder.layers[0].fc2.weight.data.mul_(9)

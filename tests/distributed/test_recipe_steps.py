@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from fairseq_plugins.config.checks import check_run
-from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch.preflight import check_run
+from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fairseq_plugins.launch.training_run import run_training
 from tests.support.commands import RECIPES
 from tests.support.compare import load

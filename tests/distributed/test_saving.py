@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from fairseq_plugins.checkpoints.reading import read_checkpoint
+from tests.support.checkpoints import read_checkpoint
 from tests.support.compare import assert_same_bits
 from tests.support.ranks import rank_and_size
 from tests.support.runs import (
@@ -165,7 +165,7 @@ def contents(folder):
 
 
 def test_a_read_only_folder_is_refused_before_training():
-    from fairseq_plugins.config.checks import check_run
+    from fairseq_plugins.launch.preflight import check_run
 
     with tempfile.TemporaryDirectory() as folder:
         cfg = parse(flags(folder, folder, *EVERY_UPDATE))

@@ -17,7 +17,8 @@ def logged_and_counted_flops(mix):
 
     trainer = mixes.build_trainer(mix)
     with mock.patch.object(utilization, "matmul_rate", return_value=0.5):
-        trainer._utilization.measure(trainer.get_model(), trainer.layout, None, None, count=2)
+        (monitor,) = (c for c in trainer.callbacks if isinstance(c, utilization.Utilization))
+        monitor.measure(None, count=2)
     sample = toys.collate([[5] * 6] * 3, [[7] * 3] * 3)  # without padding
     with metrics.aggregate() as meters:
         trainer.train_step([sample])  # which only starts the meter's clock

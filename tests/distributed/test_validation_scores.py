@@ -7,13 +7,13 @@ import shutil
 import pytest
 import torch
 
-from fairseq_plugins.checkpoints.reading import read_checkpoint
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.folder import raw_files
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.scoring import score
 from fsdp_mt.serialization.stored_tensors import read_all
 from fsdp_mt_cli.main import main
+from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import run
 from tests.support.logs import logged
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, refusal, train

@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 
-from fairseq_plugins.checkpoints.reading import read_checkpoint
 from fairseq_plugins.conversion.exporting.averaging import choose_checkpoints
 from fairseq_plugins.conversion.exporting.description import describe
 from fairseq_plugins.tasks.task_options import to_stock_args
@@ -17,6 +16,7 @@ from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt_cli.main import main
 from tests.support import exports
+from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO
 from tests.support.runs import OURS, PLUGIN, SHARDED, flags, train
 

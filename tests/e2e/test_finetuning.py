@@ -8,15 +8,15 @@ import torch
 from fairseq.data import Dictionary
 from omegaconf import OmegaConf
 
-from fairseq_plugins.checkpoints.reading import read_checkpoint
 from fairseq_plugins.checkpoints.stored_config import stored_options
-from fairseq_plugins.config.checks import check_run
-from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch.preflight import check_run
+from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import DataError, OptionError
 from fsdp_mt_cli.main import main
 from tests.support import published
+from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO, run
 from tests.support.runs import OURS, PLUGIN, SAVERS, SMALL, flags, parse, train, train_and_listen
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 from fairseq import checkpoint_utils, tasks
 
-from fairseq_plugins.checkpoints.reading import find_checkpoint, read_checkpoint
+from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
 from fsdp_mt.interop.trained_model import SPECIALS
 from tests.support import exports, published
+from tests.support.checkpoints import read_checkpoint
 from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal
 from tests.support.published import SENTENCES
 from tests.support.runs import PLUGIN, SMALL, parse_flags

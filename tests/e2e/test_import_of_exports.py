@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
-from fairseq_plugins.checkpoints.reading import find_checkpoint, read_checkpoint
+from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.translator import Translator
+from tests.support.checkpoints import read_checkpoint
 from tests.support.imported import assert_near, decode, fsdp_mt, logits
 from tests.support.runs import OURS, PLUGIN, flags, train
 

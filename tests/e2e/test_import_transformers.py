@@ -10,10 +10,10 @@ import transformers
 from fairseq import tasks
 from safetensors.torch import load_file, save_file
 
-from fairseq_plugins.checkpoints.reading import read_checkpoint
-from fairseq_plugins.config.checks import check_run
+from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.translator import Translator
 from tests.support import published
+from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import run
 from tests.support.imported import LONGEST, assert_near, decode, fsdp_mt, logits, refusal
 from tests.support.published import FAMILIES, SENTENCES

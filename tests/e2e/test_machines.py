@@ -131,15 +131,15 @@ def test_the_sbatch_script_ends_with_a_task_for_each_rank(prepared, tmp_path):
 DEVICE_UNDER_TORCHRUN = """
 import sys
 from pathlib import Path
-from fairseq_plugins.config.recipes import compose_recipe
-from fairseq_plugins.launch import ranks
+from fairseq_plugins.launch.recipe_runs import compose_recipe
+from fairseq_plugins.launch import launcher, rank_process
 from fairseq.dataclass import utils
 from tests.support.runs import PLUGIN, parse_flags
 
-ranks._stock_distributed_main = lambda device, *rest: print("device", repr(device))
-ranks.launch(compose_recipe(Path(sys.argv[1]), ["common.cpu=true"]), print)
+rank_process._stock_distributed_main = lambda device, *rest: print("device", repr(device))
+launcher.launch(compose_recipe(Path(sys.argv[1]), ["common.cpu=true"]), print)
 flags = parse_flags(f"nowhere {PLUGIN} --arch transformer --cpu")
-ranks.launch(utils.convert_namespace_to_omegaconf(flags), print)
+launcher.launch(utils.convert_namespace_to_omegaconf(flags), print)
 """
 
 

@@ -1,8 +1,16 @@
-"""Saves checkpoints inside a test's ranks."""
+"""Reads and saves checkpoints, also inside a test's ranks."""
 
 from unittest import mock
 
 from tests.support.runs import train
+
+
+def read_checkpoint(path):
+    """A full or sharded checkpoint, as a full one in memory."""
+    from fairseq_plugins.checkpoints.reading import open_checkpoint
+    from fsdp_mt.serialization.stored_tensors import read_all
+
+    return read_all(open_checkpoint(path).state)
 
 
 def resave(command):

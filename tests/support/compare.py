@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.support.checkpoints import read_checkpoint
+
 
 def relative_error(actual, expected):
     """The norm of the difference of two dicts of tensors, over the norm of the expected one."""
@@ -35,8 +37,6 @@ def learnt(weights):
 
 def stored(path):
     """The tensors that training changes, from a checkpoint of either kind or its save directory."""
-    from fairseq_plugins.checkpoints.reading import read_checkpoint
-
     state = read_checkpoint(path / "checkpoint_last.pt" if path.is_dir() else path)
     return {
         "weights": learnt(state["model"]),

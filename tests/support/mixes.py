@@ -271,13 +271,14 @@ def overflow(trainer, mix):
 
 def last_update_after_a_resume(mix, state):
     """Its gradients. `state` is rank 0's, from before that update."""
+    from fairseq_plugins.checkpoints.contents import Checkpoint
     from fairseq_plugins.training.persistence import resume
     from fsdp_mt.distributed.collectives import broadcast_object
 
     trainer = build_trainer(replace(mix, keep=mix.resumed_keep, graph=False))
     state = broadcast_object(state, trainer.group)
     state["extra_state"]["train_iterator"] = {"epoch": 1, "iterations_in_epoch": 1}
-    resume.restore(trainer, state, Path("nowhere"), reset_meters=True)
+    resume.restore(trainer, Checkpoint(Path("nowhere"), state), reset_meters=True)
     repeat_forward(trainer, mix)
     gradients = gradients_at_each_step(trainer)
     trainer.train_step(local_batches(mix, UPDATES - 1))
@@ -323,14 +324,14 @@ def _sharded(mix):
         seen["host activations"] += not isinstance(like, torch.nn.Parameter)
         return make(like, peer)
 
-    def note_the_kept(*args, step=trainer._micro_batch):
+    def note_the_kept(*args, step=trainer.strategy.micro_batch):
         result = step(*args)
-        for shard in trainer.layout.shards if trainer._tree.is_accumulating else ():
+        for shard in trainer.layout.shards if trainer.strategy.tree.is_accumulating else ():
             seen["whole sums"] += shard.gradient.whole_sum is not None
             seen["shard sums"] += shard.gradient._shard_sum is not None
         return result
 
-    trainer._micro_batch = note_the_kept
+    trainer.strategy.micro_batch = note_the_kept
     gradients = gradients_at_each_step(trainer)
     with mock.patch.object(devices, "host_buffer", host_buffer):
         for update in range(UPDATES):
@@ -341,8 +342,8 @@ def _sharded(mix):
         seen["resumed gradients"] = last_update_after_a_resume(mix, saved)
     seen["host gradients"] = sum(s.gradient._host is not None for s in trainer.layout.shards)
     seen["units"] = len(units)
-    seen["graph checks"] = int(mix.graph and trainer._graphed._is_checked)
-    assert not (mix.graph and trainer._graphed._has_failed)
+    seen["graph checks"] = int(mix.graph and trainer.strategy.graph._is_checked)
+    assert not (mix.graph and trainer.strategy.graph._has_failed)
     seen["local elements"] = sum(param.numel() for param in trainer.model.parameters())
     seen["shard"] = fingerprint(trainer)
     state = trainer.model.state_dict()

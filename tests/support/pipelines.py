@@ -72,10 +72,12 @@ def build_trainer(case, flags):
     )
     from fairseq import trainer
 
-    from fairseq_plugins.config.pipeline_options import is_pipelined, take_devices
+    from fairseq_plugins.config.settings import LaunchSettings
+    from fairseq_plugins.launch.pipeline_devices import take_devices
 
-    if is_pipelined(cfg):
-        cfg.distributed_training.device_id = take_devices(cfg, rank)
+    launch = LaunchSettings.read(cfg)
+    if launch.pipeline:
+        cfg.distributed_training.device_id = take_devices(launch.pipeline, rank, launch.uses_cuda)
     task = toys.toy_task()
     torch.manual_seed(case.seed)
     built = trainer.Trainer(
@@ -90,7 +92,9 @@ def pipelined(case, flags):
     from fairscale.nn.pipe import is_recomputing
 
     trainer = build_trainer(case, f"--pipeline-model-parallel {flags}")
-    seen = Counter(stages=len(trainer.placement.weights), copies=len(trainer.placement.ties))
+    seen = Counter(
+        stages=len(trainer.strategy.placement.weights), copies=len(trainer.strategy.placement.ties)
+    )
 
     def count(module, args):
         seen["replays" if is_recomputing() else "calls"] += 1

@@ -119,7 +119,7 @@ def train(command):
     cfg = parse(f"{command} --distributed-world-size {size} --distributed-rank {rank}")
     main = train.main
     if cfg.common.user_dir:
-        sys.modules["fairseq_plugins.config.checks"].check_run(cfg)
+        sys.modules["fairseq_plugins.launch.preflight"].check_run(cfg)
         main = functools.partial(
             sys.modules["fairseq_plugins.launch.training_run"].run_training, main
         )

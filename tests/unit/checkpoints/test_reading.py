@@ -7,8 +7,8 @@ import pytest
 import torch
 from fairseq import checkpoint_utils
 
-from fairseq_plugins.checkpoints.reading import read_checkpoint
 from fsdp_mt.errors import CheckpointError
+from tests.support.checkpoints import read_checkpoint
 
 
 class RunsCode:

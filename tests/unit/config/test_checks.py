@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairseq_plugins.config.checks import check_run
+from fairseq_plugins.launch.preflight import check_run
 from fsdp_mt.errors import OptionError
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse
 

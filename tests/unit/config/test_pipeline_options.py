@@ -8,11 +8,11 @@ import torch
 from fairseq import trainer as fairseq_trainer
 from omegaconf import OmegaConf
 
-from fairseq_plugins.config.checks import check_run
-from fairseq_plugins.config.pipeline_options import pipeline_options
-from fairseq_plugins.config.recipes import compose_recipe
-from fairseq_plugins.launch import ranks
-from fairseq_plugins.patches.trainer_choice import StockTrainer
+from fairseq_plugins.config.pipeline_options import read_pipeline
+from fairseq_plugins.launch import launcher, rank_process
+from fairseq_plugins.launch.assembly import StockTrainer
+from fairseq_plugins.launch.preflight import check_run
+from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fsdp_mt.errors import OptionError
 from tests.support.commands import REPO
 from tests.support.pipelines import PIPELINE, THREE_STAGES
@@ -27,7 +27,7 @@ def test_hydra_takes_a_list_in_any_spelling(balance):
     cfg = compose_recipe(REPO / "recipes" / "pipeline.yaml", overrides)
     cfg.model = {"_name": "fsdp_transformer_tiny"}  # as fairseq-hydra-train passes it on
     OmegaConf.set_struct(cfg, True)
-    options = pipeline_options(cfg)
+    options = read_pipeline(cfg)
     assert (options.balance, options.numbers) == ([4, 4, 4], [0, 1, 2])
 
 
@@ -68,7 +68,7 @@ def test_fairseqs_own_pipeline_keeps_fairseqs_own_trainer(data, tmp_path):
     built = fairseq_trainer.Trainer(cfg, toy_task(), torch.nn.Linear(1, 1), torch.nn.Identity())
     assert type(built) is StockTrainer
     with pytest.raises(ValueError, match="--pipeline-devices is currently required"):
-        ranks.launch_training(cfg, print)  # fairseq's own set-up says that
+        launcher.launch_training(cfg, print)  # fairseq's own set-up says that
 
 
 def ranks_on_gpus(command, gpus, monkeypatch):
@@ -77,7 +77,7 @@ def ranks_on_gpus(command, gpus, monkeypatch):
 
     def start_rank(index, main, cfg, kwargs):
         given = cfg.distributed_training
-        numbers = [device.index for device in pipeline_options(cfg).devices("cuda", index)]
+        numbers = [device.index for device in read_pipeline(cfg).devices("cuda", index)]
         assert index == numbers[-1]
         found.append((given.distributed_rank, given.distributed_world_size, numbers))
 
@@ -91,9 +91,9 @@ def ranks_on_gpus(command, gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.multiprocessing, "spawn", spawn)
-    monkeypatch.setattr(ranks.multiprocessing, "set_start_method", mock.Mock())
-    monkeypatch.setattr(ranks, "_stock_distributed_main", start_rank)
-    ranks.launch_training(cfg, print)
+    monkeypatch.setattr(rank_process.multiprocessing, "set_start_method", mock.Mock())
+    monkeypatch.setattr(rank_process, "_stock_distributed_main", start_rank)
+    launcher.launch_training(cfg, print)
     return found
 
 

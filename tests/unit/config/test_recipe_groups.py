@@ -9,8 +9,8 @@ from fairseq.models import ARCH_MODEL_REGISTRY
 from fairseq_cli import hydra_train
 from omegaconf import OmegaConf
 
-from fairseq_plugins.config.checks import check_run
-from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch.preflight import check_run
+from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fsdp_mt.errors import OptionError
 from tests.support.commands import RECIPES, REPO
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fsdp_mt.errors import OptionError
 from tests.support.commands import RECIPES
 from tests.support.runs import PLUGIN, parse

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fairseq_plugins.launch import ranks
+from fairseq_plugins.launch import launcher, rank_process
 from fsdp_mt.errors import OptionError
 from tests.support import slurm
 from tests.support.runs import OURS, PLUGIN, flags, parse
@@ -37,10 +37,10 @@ def places(data, tmp_path, monkeypatch):
             mock.patch.dict(os.environ, variables),
             mock.patch.multiple(torch.cuda, is_available=lambda: gpus, device_count=lambda: gpus),
             mock.patch.object(torch.multiprocessing, "spawn", spawn),
-            mock.patch.object(ranks.multiprocessing, "set_start_method"),
-            mock.patch.object(ranks, "_stock_distributed_main", start_rank),
+            mock.patch.object(rank_process.multiprocessing, "set_start_method"),
+            mock.patch.object(rank_process, "_stock_distributed_main", start_rank),
         ):
-            ranks.launch(cfg, lambda cfg: found.append("alone"))
+            launcher.launch(cfg, lambda cfg: found.append("alone"))
         return found
 
     return find

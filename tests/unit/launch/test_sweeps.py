@@ -12,9 +12,9 @@ import torch
 from fairseq.logging import progress_bar
 from hydra.core.hydra_config import HydraConfig
 
-from fairseq_plugins.config import recipes
-from fairseq_plugins.launch import ranks, signals, sweeps
+from fairseq_plugins.launch import recipe_runs, signals, sweeps
 from fairseq_plugins.launch.sweeps import run_name
+from fairseq_plugins.patches import commands
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding.runtime import trace
 from tests.support.commands import REPO
@@ -34,7 +34,7 @@ def test_a_run_ends_its_trace_and_its_weights_and_biases_run(monkeypatch):
 
 def test_the_same_command_trains_only_the_runs_that_have_not_ended(here, monkeypatch):
     trained = []
-    monkeypatch.setattr(recipes, "train", lambda cfg: trained.append(cfg.common.seed))
+    monkeypatch.setattr(recipe_runs, "train", lambda cfg: trained.append(cfg.common.seed))
     more = ["checkpoint.patience=3", "common.seed=range(1,6)"]
     runs = recipes.compose_sweep(TINY, [*SHORT.split(), *more])
     paths = [Path(cfg.checkpoint.save_dir, "checkpoint_last.pt") for cfg in runs]
@@ -67,7 +67,7 @@ def plain_sweep(here, monkeypatch):
 
     folders = []
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # which Hydra leaves set
-    monkeypatch.setattr(ranks, "launch_training", note)
+    monkeypatch.setattr(commands, "launch_training", note)
     monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
     return sweep
 
@@ -141,7 +141,7 @@ def test_quoted_commas_stay_in_the_value_and_a_signal_ends_the_sweep(here, monke
                 signal.raise_signal(signal.SIGUSR1)
 
     trained = []
-    monkeypatch.setattr(recipes, "train", train)
+    monkeypatch.setattr(recipe_runs, "train", train)
     overrides = ["task.data=data", "task.lang_pairs='en-de,en-fr'", "common.seed=range(1,4)"]
     with pytest.raises(SystemExit) as end:
         recipes.train_sweep(recipes.compose_sweep(TINY, [*overrides, "common.cpu=true"]))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from fairseq_plugins.config.recipes import compose_recipe
+from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fairseq_plugins.planning.planner import make_plan, warn_if_too_large
 from fsdp_mt.nn.packing import Packing
 from fsdp_mt.planning import machine

@@ -108,7 +108,7 @@ def test_a_pipelined_model_translates_as_a_plain_one(device):
 def test_no_operation_mixes_the_tensors_of_two_devices(flags):
     with strict_devices():
         trainer = pipeline(f"{EVERY_LAYER} --clip-norm 0.01 {flags}")
-        model, placement, update = trainer.model, trainer.placement, trainer._update
+        model, placement, update = trainer.model, trainer.strategy.placement, trainer._update
         assert [number_of(layer.fc1.weight) for layer in model.decoder.layers] == [5, 6]
         with pytest.raises(AssertionError, match=r"mixes the devices \[0, 7\]"):
             model.encoder.embed_tokens.weight.sum() + model.decoder.output_projection.weight.sum()
