@@ -54,6 +54,7 @@ setup(
             *EXTRAS["hf"],
             "import-linter",
             "lightning",
+            "markdown-it-py",
             "matplotlib",
             "mypy",
             "pytest",

@@ -92,9 +92,8 @@ def pipelined(case, flags):
     from fairscale.nn.pipe import is_recomputing
 
     trainer = build_trainer(case, f"--pipeline-model-parallel {flags}")
-    seen = Counter(
-        stages=len(trainer.strategy.placement.weights), copies=len(trainer.strategy.placement.ties)
-    )
+    placement = trainer.strategy.placement
+    seen = Counter(stages=len(placement.weights), copies=len(placement.ties))
 
     def count(module, args):
         seen["replays" if is_recomputing() else "calls"] += 1

@@ -36,14 +36,14 @@ def test_the_same_command_trains_only_the_runs_that_have_not_ended(here, monkeyp
     trained = []
     monkeypatch.setattr(recipe_runs, "train", lambda cfg: trained.append(cfg.common.seed))
     more = ["checkpoint.patience=3", "common.seed=range(1,6)"]
-    runs = recipes.compose_sweep(TINY, [*SHORT.split(), *more])
+    runs = recipe_runs.compose_sweep(TINY, [*SHORT.split(), *more])
     paths = [Path(cfg.checkpoint.save_dir, "checkpoint_last.pt") for cfg in runs]
     for path, (done, waited) in zip(paths, [(2, 0), (1, 3), (1, 2), (2, 0)], strict=False):
         path.parent.mkdir(parents=True)
         state = {"model": {}, "optimizer_history": [{"num_updates": done}]}
         torch.save(state | {"extra_state": {"patience": {"num_runs": waited}}}, path)
     os.truncate(paths[3], 100)
-    recipes.train_sweep(runs)
+    recipe_runs.train_sweep(runs)
     assert trained == [3, 4, 5]
 
 
@@ -115,7 +115,7 @@ def test_plain_hydras_only_run_keeps_its_save_directory(here, plain_sweep, monke
 def test_checkpoints_that_a_sweep_passes_over_are_named(here, caplog):
     (here / "checkpoints").mkdir()
     (here / "checkpoints" / "checkpoint_last.pt").touch()
-    recipes.compose_sweep(TINY, [])
+    recipe_runs.compose_sweep(TINY, [])
     assert "doesn't resume the checkpoints in checkpoints itself" in caplog.text
 
 
@@ -144,7 +144,7 @@ def test_quoted_commas_stay_in_the_value_and_a_signal_ends_the_sweep(here, monke
     monkeypatch.setattr(recipe_runs, "train", train)
     overrides = ["task.data=data", "task.lang_pairs='en-de,en-fr'", "common.seed=range(1,4)"]
     with pytest.raises(SystemExit) as end:
-        recipes.train_sweep(recipes.compose_sweep(TINY, [*overrides, "common.cpu=true"]))
+        recipe_runs.train_sweep(recipe_runs.compose_sweep(TINY, [*overrides, "common.cpu=true"]))
     assert end.value.code == 0
     assert [cfg.common.seed for cfg in trained] == [1, 2]
     assert {cfg.task.lang_pairs for cfg in trained} == {"en-de,en-fr"}
@@ -160,7 +160,7 @@ def test_quoted_commas_stay_in_the_value_and_a_signal_ends_the_sweep(here, monke
 )
 def test_a_bad_sweep_is_refused_before_its_first_run(override, message, here):
     with pytest.raises(OptionError, match=message):
-        recipes.train_sweep(recipes.compose_sweep(TINY, [*SHORT.split(), override]))
+        recipe_runs.train_sweep(recipe_runs.compose_sweep(TINY, [*SHORT.split(), override]))
     assert not (here / "checkpoints").exists()
 
 
@@ -172,6 +172,6 @@ def test_a_sweep_under_a_launcher_is_refused(variable, launcher, plain_sweep, mo
     monkeypatch.setenv(variable, "2")
     overrides = "common.seed=1,2 distributed_training.distributed_port=29500"
     with pytest.raises(OptionError, match=launcher):
-        recipes.compose_sweep(TINY, overrides.split())
+        recipe_runs.compose_sweep(TINY, overrides.split())
     with pytest.raises(SystemExit, match=launcher):
         plain_sweep(overrides)
