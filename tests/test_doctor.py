@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fsdp_mt_cli.diagnosis import installation, probes, running
-from tests.commands import REPO, last_line, run
+from tests.support.commands import REPO, last_line, run
 
 
 def lines_by_topic(process):

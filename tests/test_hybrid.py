@@ -11,11 +11,11 @@ from torch import nn
 
 from fsdp_mt.distributed import collectives
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
-from tests import mixes
-from tests.compare import assert_same_bits, assert_same_updates, load, relative_error
-from tests.mixes import Mix
-from tests.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
-from tests.test_resume import resave
+from tests.support import mixes
+from tests.support.checkpoints import resave
+from tests.support.compare import assert_same_bits, assert_same_updates, load, relative_error
+from tests.support.mixes import Mix
+from tests.support.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
 from tests.test_sharding import Net, inputs, repeated, sharded_net, straight, whole_gradients
 
 HYBRID = "--shard-group-size 2"

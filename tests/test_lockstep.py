@@ -10,7 +10,7 @@ from torch import nn
 from fsdp_mt.distributed import collectives
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import FullyShardedDataParallel, lockstep
-from tests.ranks import rank_and_size
+from tests.support.ranks import rank_and_size
 
 LAYER_BYTES = 4 * (6 * 6 + 6)
 

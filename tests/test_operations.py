@@ -14,7 +14,7 @@ from fsdp_mt.nn.packing import Packing
 from fsdp_mt.optim import apex
 from fsdp_mt.optim.adam import FusedAdam
 from fsdp_mt.optim.norm import squared_norm
-from tests.compare import relative_error
+from tests.support.compare import relative_error
 
 pytestmark = pytest.mark.essential
 

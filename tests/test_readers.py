@@ -18,7 +18,7 @@ from fsdp_mt.corpus.readers.columns import Layout
 from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.corpus.readers.text import LONGEST_LINE, decode_lines
 from fsdp_mt_cli.main import main
-from tests.commands import run
+from tests.support.commands import run
 
 PAIRS = [("Hello, world", "Hallo Welt"), ("Bye", "Tschüss")]
 ROWS = "Hello, world\tHallo Welt\nBye\tTschüss\n"

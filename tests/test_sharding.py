@@ -18,10 +18,10 @@ from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
 from fsdp_mt.sharding.runtime import trace
 from fsdp_mt.sharding.shard_layout import Layout
-from tests import mixes
-from tests.compare import relative_error
-from tests.mixes import Mix, units_of
-from tests.ranks import rank_and_size
+from tests.support import mixes
+from tests.support.compare import relative_error
+from tests.support.mixes import Mix, units_of
+from tests.support.ranks import rank_and_size
 
 
 class Block(nn.Module):

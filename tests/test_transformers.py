@@ -10,7 +10,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.sharding import FullyShardedDataParallel
-from tests.compare import relative_error
+from tests.support.compare import relative_error
 from tests.test_sharding import whole_gradients
 
 DECODER = {

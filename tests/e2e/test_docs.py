@@ -14,10 +14,10 @@ import torch
 from markdown_it import MarkdownIt
 
 from fsdp_mt_cli.main import main
-from tests import published
-from tests.commands import BIN, REPO, run
-from tests.compare import load
-from tests.runs import STOCK, flags
+from tests.support import published
+from tests.support.commands import BIN, REPO, run
+from tests.support.compare import load
+from tests.support.runs import STOCK, flags
 
 # These install into the environment, or start this suite. Every other command is run.
 NOT_RUN = {
