@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,23 +15,41 @@ from benchmarks.jobs import ROOT, Job, JobError, serve
 from benchmarks.prepare import made_up_pairs, write
 from benchmarks.workload import PEER, US
 from fsdp_mt.corpus.pairs import Pair
+from tests.support.runs import SMALL
 
 
 @pytest.fixture(scope="module")
-def benchmark(tmp_path_factory):
-    """Runs one on the CPU, with a corpus so small that an epoch ends within a run."""
+def folder(tmp_path_factory):
+    """A corpus so small that an epoch ends within a run."""
     folder = tmp_path_factory.mktemp("benchmarks")
     pairs = list(itertools.islice(made_up_pairs(), 60))
     for language in ("de", "fr", "cs"):
         write(folder / "train", Pair("en", language), iter(pairs), len(pairs))
+    return folder
 
-    def run(name, *args):
-        command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, args)]
-        command += ["--multi30k", folder, "--data", folder / "prepared"]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
-    return run
+def python(*args):
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def benchmark(folder):
+    """Runs one on the CPU."""
+    corpus = ("--multi30k", folder, "--data", folder / "prepared")
+    return lambda name, *args: python("-m", f"benchmarks.{name}", *args, *corpus)
+
+
+def shrunk(name, *args, **constants):
+    """Runs one with other values for the constants that set its size."""
+    code = f"from benchmarks import {name} as b; vars(b).update({constants}); b.main()"
+    return python("-c", code, *args)
+
+
+def printed(run):
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
 
 
 def rows(text, first_cell):
@@ -100,3 +119,49 @@ def test_a_rank_that_never_answers_is_given_up():
         pytest.raises(JobError, match="not answered"),
     ):
         job.receive()
+
+
+def test_host_counts_the_calls_of_both_systems(benchmark):
+    text = printed(benchmark("host", "--turns", 1))
+    for system in (US, PEER):
+        ((_, _, calls, *_),) = rows(text, system)
+        assert int(calls.replace(",", "")) > 0
+
+
+def test_rows_gives_the_fill_of_each_width(benchmark):
+    found = rows(printed(benchmark("rows")), "1,024")
+    assert [row[0] for row in found] == ["64", "128", "256"]
+    assert all(0 < float(row[3]) <= 1 for row in found)
+
+
+def test_workers_compares_a_peak_with_the_log_and_the_plan(benchmark):
+    (row,) = rows(printed(benchmark("workers", "--workers", 1, f"--flags={SMALL}")), "1")
+    assert all(float(row[column]) > 0 for column in (0, 1, 3))
+
+
+def test_planner_compares_a_plan_with_a_peak(folder):
+    settings = [("tiny", 8_000, 1, f"--max-tokens 256 {SMALL}")]
+    (row,) = rows(printed(shrunk("planner", "--multi30k", folder, SETTINGS=settings)), "tiny")
+    assert all(float(gigabytes) > 0 for gigabytes in row[3:5])
+
+
+def test_resuming_saves_and_loads_on_two_ranks(folder):
+    options = ("--multi30k", folder, "--kinds", "sharded", "--updates", 1)
+    text = printed(shrunk("resuming", *options, BIG=SMALL))
+    assert [row[4] for row in rows(text, "sharded")] == ["0", "1"]
+
+
+def test_collation_compares_few_and_many_directions(folder):
+    text = printed(shrunk("collation", "--multi30k", folder, LANGUAGES=3, BATCHES=1))
+    assert re.findall(r"^(\d+) directions, .* ratio", text, re.MULTILINE) == ["3", "3", "6", "6"]
+
+
+def test_prepare_runs_beside_sentencepiece_and_fairseq():
+    text = printed(shrunk("prepare", "--scale", 0.0005, VALID=10))
+    assert text.count("From 100 to 1,000 pairs") == 2
+    assert "Against sentencepiece and fairseq-preprocess" in text
+
+
+def test_operations_compares_attention_and_dropout():
+    text = printed(shrunk("operations", ROUNDS=1))
+    assert (text.count("scaled_dot_product_attention"), text.count("F.dropout")) == (8, 2)

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks import heats, results, room
+from benchmarks import heats, optimizer, results, room
 from benchmarks.fairseq_ranks import Content
 from benchmarks.profiling import covered
 from benchmarks.settings import SETTINGS, Schedule, Setting
@@ -62,3 +62,10 @@ def test_systems_that_dont_fit_beside_each_other_are_split_up(monkeypatch):
 
 def test_overlapping_kernels_count_once():
     assert covered([(5, 6), (0, 3), (1, 2), (2, 4)]) == 5
+
+
+def test_the_optimizers_take_their_steps_on_the_same_tensors(capsys):
+    optimizer.compare("two tensors", [(4, 8), (8,)])
+    lines = capsys.readouterr().out.splitlines()
+    assert "40 parameters, in two tensors" in lines
+    assert {"fsdp-mt", "fairseq"} <= {line.split()[0] for line in lines if "times ours" in line}
