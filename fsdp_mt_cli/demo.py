@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fsdp_mt.corpus.folder import MANIFEST, prepared_pairs, raw_files
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.preparation.prepare_options import Filters, Vocabulary
-from fsdp_mt.corpus.readers.parallel import ParallelText
+from fsdp_mt.corpus.preparation.prepare_options import FilterOptions, SubwordOptions
+from fsdp_mt.corpus.readers.parallel_text import ParallelText
 from fsdp_mt.errors import TrainingError
 from fsdp_mt_cli.evaluate import evaluate, table
 
@@ -73,7 +73,7 @@ def _prepare(data: Path) -> None:
     with tempfile.TemporaryDirectory() as text:
         phrases.write_corpus(Path(text), _PHRASES)
         paths = {split: [f"{text}/{split}"] for split in _PHRASES}
-        prepare(Layout(pairs), paths, data, Vocabulary(size=_PIECES), Filters())
+        prepare(Layout(pairs), paths, data, SubwordOptions(size=_PIECES), FilterOptions())
 
 
 def _train(data: Path, model: Path, log_path: Path) -> None:

@@ -18,10 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_mt_cli.diagnosis import installation, running
+    from fsdp_mt_cli.diagnosis import installation, probe_runner
 
+    findings = itertools.chain(installation.check(), probe_runner.check(args.timeout))
     problems = 0
-    for topic, text, remedy in itertools.chain(installation.check(), running.check(args.timeout)):
+    # Each line is printed as soon as it is known, because a later check may hang.
+    for topic, text, remedy in findings:
         print(f"{'PROBLEM' if remedy else 'ok':<9}{topic:<15}{text}", flush=True)
         if remedy:
             print(f"{'':<24}{remedy}", flush=True)

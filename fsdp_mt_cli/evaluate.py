@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fsdp_mt.corpus.folder import prepared_pairs
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.parallel import ParallelText
+from fsdp_mt.corpus.readers.parallel_text import ParallelText
 from fsdp_mt.errors import DataError
 from fsdp_mt.scoring.references import find_references, read_sides
 from fsdp_mt_cli.arguments import add_model_and_beam

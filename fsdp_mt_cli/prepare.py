@@ -6,7 +6,7 @@ import math
 import signal
 from pathlib import Path
 
-from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, Filters, Vocabulary
+from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions, SubwordOptions
 from fsdp_mt_cli.arguments import positive
 from fsdp_mt_cli.preview import PATH_HELP, add_layout, layout_of
 
@@ -41,14 +41,14 @@ def _add_filters(group: argparse._ArgumentGroup) -> None:
         "--max-length",
         metavar="N",
         type=positive,
-        default=Filters.max_length,
+        default=FilterOptions.max_length,
         help="characters in a sentence, where a Chinese one counts as 3 (default: %(default)s)",
     )
     group.add_argument(
         "--max-ratio",
         metavar="R",
         type=_at_least_one,
-        default=Filters.max_ratio,
+        default=FilterOptions.max_ratio,
         help="the longer side's length over the shorter one's (default: %(default)s)",
     )
     group.add_argument(
@@ -68,7 +68,7 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         "--vocab-size",
         metavar="N",
         type=positive,
-        default=Vocabulary.size,
+        default=SubwordOptions.size,
         help="at most (default: %(default)s)",
     )
     either.add_argument("--spm", metavar="MODEL", type=Path, help="your own sentencepiece model")
@@ -87,7 +87,7 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         "--temperature",
         metavar="T",
         type=_at_least_one,
-        default=Vocabulary.temperature,
+        default=SubwordOptions.temperature,
         help="1 samples languages by their size, and more evens them out (default: %(default)s)",
     )
     group.add_argument(
@@ -110,6 +110,7 @@ def run(args: argparse.Namespace) -> None:
 
         base = vocabulary_of_model(args.model, args.trust_checkpoint)
 
+    filters_off = [Fate[key.upper()] for key in args.keep]
     # A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -117,8 +118,8 @@ def run(args: argparse.Namespace) -> None:
             layout_of(args),
             {split: getattr(args, split) for split in _CORPORA},
             args.out,
-            Vocabulary(args.spm, args.vocab_size, args.temperature, args.sample_size, base),
-            Filters(args.max_length, args.max_ratio, [Fate[key.upper()] for key in args.keep]),
+            SubwordOptions(args.spm, args.vocab_size, args.temperature, args.sample_size, base),
+            FilterOptions(args.max_length, args.max_ratio, filters_off),
             overwrite=args.overwrite,
             worker_count=args.workers,
         )

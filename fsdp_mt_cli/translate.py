@@ -6,7 +6,7 @@ import itertools
 import sys
 
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.text import decode_lines
+from fsdp_mt.corpus.text import decode_lines
 from fsdp_mt_cli.arguments import add_model_and_beam
 
 _LINES_AT_ONCE = 2000

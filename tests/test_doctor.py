@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from fsdp_mt_cli.diagnosis import installation, probes, running
-from tests.support.commands import REPO, last_line, run
+from fsdp_mt_cli.diagnosis import installation, probe_runner, probes
+from tests.commands import REPO, last_line, run
 
 
 def lines_by_topic(process):
@@ -50,14 +50,14 @@ def test_it_reports_without_torch_and_without_the_hook(code, message, tmp_path):
 
 def test_a_fairseq_that_does_not_import_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", put(tmp_path, {"fairseq.py": "raise ValueError('broken')"}))
-    (finding,) = running._probe("plugin", 120)
+    (finding,) = probe_runner._probe("plugin", 120)
     assert finding.text == "the check failed: ValueError: broken"
     assert "pip install" in finding.remedy
 
 
 def test_ranks_that_hang_are_given_up(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", put(tmp_path, {"torch.py": "import time; time.sleep(600)"}))
-    (finding,) = running._probe("gloo", 0.5, ranks=2)
+    (finding,) = probe_runner._probe("gloo", 0.5, ranks=2)
     assert finding.text == "the check did not end within 0.5 seconds"
     assert "127.0.0.1" in finding.remedy
 

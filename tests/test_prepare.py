@@ -17,10 +17,10 @@ from fsdp_mt.corpus import phrases
 from fsdp_mt.corpus.folder import binarized_pairs, prepared_pairs, raw_files
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.preparation import pair_batches
-from fsdp_mt.corpus.preparation.sampling import quotas
-from fsdp_mt.corpus.readers.parallel import ParallelText
-from fsdp_mt.corpus.readers.text import read_lines
+from fsdp_mt.corpus.preparation.subword_sample import quotas
+from fsdp_mt.corpus.readers.parallel_text import ParallelText
 from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.corpus.text import read_lines
 from fsdp_mt.errors import DataError
 from fsdp_mt_cli.main import main
 

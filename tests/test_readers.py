@@ -16,7 +16,7 @@ from backports import zstd
 from fsdp_mt.corpus.pairs import parse_pairs
 from fsdp_mt.corpus.readers.columns import Layout
 from fsdp_mt.corpus.readers.sources import find_corpora
-from fsdp_mt.corpus.readers.text import LONGEST_LINE, decode_lines
+from fsdp_mt.corpus.text import LONGEST_LINE, decode_lines
 from fsdp_mt_cli.main import main
 from tests.support.commands import run
 

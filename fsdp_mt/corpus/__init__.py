@@ -1,1 +1,1 @@
-"""Text in: language pairs, parallel files, subwords and the data folder."""
+"""What reading and preparing share: languages, lines of text, subwords and the data folder."""

@@ -18,13 +18,13 @@ _TYPE_CODES = {np.dtype("<u2"): 8, np.dtype("<u4"): 9}
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Binarized:
     tokens: np.ndarray  # of all sentences, each with its </s>
     sizes: np.ndarray  # (sentences,)
     unknown: collections.Counter[str]  # the characters that have no piece
 
 
-class Encoder:
+class Binarizer:
     """Turns text into the numbers that fairseq's dictionary gives to the subwords.
 
     Args:
@@ -47,7 +47,7 @@ class Encoder:
     def has_bytes(self) -> bool:
         return bool((self._bytes >= 0).any())
 
-    def encode(self, lines: Sequence[str]) -> Encoded:
+    def encode(self, lines: Sequence[str]) -> Binarized:
         rows = self._subwords.encode_as_numbers(lines)
         sizes = np.fromiter(map(len, rows), np.int32, len(rows))
         pieces = np.fromiter(itertools.chain.from_iterable(rows), np.int32, sizes.sum())
@@ -60,7 +60,7 @@ class Encoder:
         for row, texts in zip(lossy, self._subwords.encode([lines[n] for n in lossy]), strict=True):
             tokens[ends[row] - sizes[row] : ends[row]] = [self._ids.get(t, _UNK) for t in texts]
             unknown.update("".join(text for text in texts if text not in self._ids))
-        return Encoded(np.insert(tokens, ends, _EOS), sizes + 1, unknown)
+        return Binarized(np.insert(tokens, ends, _EOS), sizes + 1, unknown)
 
 
 def dictionary_text(symbols: Sequence[str]) -> str:
@@ -79,7 +79,7 @@ class DatasetWriter:
         self._prefix, self._dtype = prefix, dtype
         self._sizes: list[np.ndarray] = []
 
-    def add(self, encoded: Encoded) -> None:
+    def add(self, encoded: Binarized) -> None:
         with open(f"{self._prefix}.bin", "ab") as file:
             file.write(encoded.tokens.tobytes())
         self._sizes.append(encoded.sizes)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fsdp_mt.corpus.folder import raw_files
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.parallel import ParallelText
+from fsdp_mt.corpus.readers.parallel_text import ParallelText
 from fsdp_mt.errors import DataError
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from fsdp_mt.corpus import folder, progress
-from fsdp_mt.corpus.binary import DatasetWriter, Encoded, Encoder, dictionary_text
+from fsdp_mt.corpus.binary import Binarized, Binarizer, DatasetWriter, dictionary_text
 from fsdp_mt.corpus.draft import check_free, drafted
 from fsdp_mt.corpus.languages import new_languages
 from fsdp_mt.corpus.preparation import report
-from fsdp_mt.corpus.preparation.extension import extend
-from fsdp_mt.corpus.preparation.pair_batches import Batch
-from fsdp_mt.corpus.preparation.prepare_options import Filters, Vocabulary
-from fsdp_mt.corpus.preparation.sampling import balanced_sample
+from fsdp_mt.corpus.preparation.pair_batches import PairBatch
+from fsdp_mt.corpus.preparation.prepare_options import FilterOptions, SubwordOptions
 from fsdp_mt.corpus.preparation.splits import Split, gather_splits
-from fsdp_mt.corpus.preparation.worker_pool import Workers
+from fsdp_mt.corpus.preparation.subword_sample import balanced_sample
+from fsdp_mt.corpus.preparation.vocabulary_extension import extend_vocabulary
+from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.readers.columns import Layout
 from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.corpus.subwords import Subwords
@@ -29,8 +29,8 @@ def prepare(
     layout: Layout,
     paths: Mapping[str, Sequence[str]],
     out: Path,
-    vocabulary: Vocabulary,
-    filters: Filters,
+    vocabulary: SubwordOptions,
+    filters: FilterOptions,
     *,
     overwrite: bool = False,
     worker_count: int | None = None,
@@ -43,12 +43,12 @@ def prepare(
     found = {name: find_corpora(where, layout) for name, where in paths.items() if where}
     with (
         drafted(out, overwrite) as (draft, scratch),
-        contextlib.closing(Workers(worker_count)) as workers,
+        contextlib.closing(WorkerPool(worker_count)) as workers,
     ):
         splits = gather_splits(found, filters, scratch, workers)
         summary = {"filters": report.describe_filters(filters)}
         if base:
-            subwords, added = extend(base, languages, splits, scratch, workers)
+            subwords, added = extend_vocabulary(base, languages, splits, scratch, workers)
             summary["added"] = {"languages": languages, "pieces": added}
         else:
             subwords = given or _train_subwords(splits, vocabulary)
@@ -62,20 +62,22 @@ def prepare(
     return summary
 
 
-def _train_subwords(splits: Sequence[Split], vocabulary: Vocabulary) -> Subwords:
+def _train_subwords(splits: Sequence[Split], vocabulary: SubwordOptions) -> Subwords:
     train = [split for split in splits if split.name == "train"]
     sample = balanced_sample(train, vocabulary.temperature, vocabulary.sentences)
     with progress.status(f"training subwords on {len(sample):,} sentences"):
         return Subwords.train(sample, vocabulary.size)
 
 
-def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: Workers) -> report.Report:
-    encoder = _encoder(out, symbols)
+def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: WorkerPool) -> report.Report:
+    binarizer = _binarizer(out, symbols)
     unknown: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     entries: dict[str, report.Report] = collections.defaultdict(dict)
     for split in splits:
         prefixes = {code: out / f"{split.name}.{split.pair}.{code}" for code in split.pair}
-        writers = {code: DatasetWriter(prefix, encoder.dtype) for code, prefix in prefixes.items()}
+        writers = {
+            code: DatasetWriter(prefix, binarizer.dtype) for code, prefix in prefixes.items()
+        }
         parts, size = split.parts(split.chosen), split.count(split.takes)
         with progress.counter(f"binarizing {split.name} {split.pair}", size) as bar:
             for sides in workers.map(functools.partial(_encode, out, symbols), parts):
@@ -89,13 +91,13 @@ def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: Workers) 
         if split.name != "train":
             _write_raw(split, out)
 
-    dictionary = dictionary_text(encoder.symbols).encode()
+    dictionary = dictionary_text(binarizer.symbols).encode()
     for language in unknown:
         (out / f"dict.{language}.txt").write_bytes(dictionary)
     return {
         "splits": dict(entries),
-        "vocabulary": len(encoder.symbols),
-        "byte_fallback": encoder.has_bytes,
+        "vocabulary": len(binarizer.symbols),
+        "byte_fallback": binarizer.has_bytes,
         "unknown_characters": {code: report.describe_unknown(c) for code, c in unknown.items()},
         "warnings": [warning for split in splits for warning in split.warnings],
     }
@@ -113,11 +115,11 @@ def _write_raw(split: Split, out: Path) -> None:
 
 
 @functools.lru_cache(1)
-def _encoder(draft: Path, symbols: Path) -> Encoder:
+def _binarizer(draft: Path, symbols: Path) -> Binarizer:
     """Each process loads the model once. No two runs have the same draft."""
-    return Encoder(Subwords.load(draft / folder.SUBWORD_MODEL), json.loads(symbols.read_text()))
+    return Binarizer(Subwords.load(draft / folder.SUBWORD_MODEL), json.loads(symbols.read_text()))
 
 
-def _encode(draft: Path, symbols: Path, part: tuple[Batch, np.ndarray]) -> list[Encoded]:
+def _encode(draft: Path, symbols: Path, part: tuple[PairBatch, np.ndarray]) -> list[Binarized]:
     batch, chosen = part
-    return [_encoder(draft, symbols).encode(lines) for lines in batch.read(chosen)]
+    return [_binarizer(draft, symbols).encode(lines) for lines in batch.read(chosen)]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fsdp_mt.corpus.preparation.pair_batches import Batch
-from fsdp_mt.corpus.preparation.prepare_options import Fate, Filters
+from fsdp_mt.corpus.preparation.pair_batches import PairBatch
+from fsdp_mt.corpus.preparation.prepare_options import Fate, FilterOptions
 
 _SHORTEST = 10  # "OK" and "Einverstanden" are a fair pair
 
@@ -19,9 +19,9 @@ _WEIGHTS[0xAC00:0xD7A4] = 2  # Hangul
 _WEIGHTS[0x3400:0xA000] = _WEIGHTS[0xF900:0xFB00] = _WEIGHTS[0x20000:0x40000] = 3  # Han
 
 
-def judge(filters: Filters, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+def judge(filters: FilterOptions, batch: PairBatch) -> tuple[np.ndarray, np.ndarray]:
     """Each pair's fate (pairs,), and the hashes of its sentences (2, pairs)."""
-    sides = [[_plain(line) for line in side] for side in batch.read()]
+    sides = [[_normalized(line) for line in side] for side in batch.read()]
     lengths = np.stack([_lengths(side) for side in sides])
     shorter, longer = lengths.min(axis=0), lengths.max(axis=0)
     faults = {
@@ -41,7 +41,7 @@ def hash_sentences(lines: Sequence[str]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def _plain(line: str) -> str:
+def _normalized(line: str) -> str:
     """The same for sentences that differ only in spacing, or in how accents are encoded."""
     return unicodedata.normalize("NFC", " ".join(line.split()))
 

@@ -12,7 +12,7 @@ _PAIRS = 20_000
 
 
 @dataclass(frozen=True)
-class Batch:
+class PairBatch:
     path: Path  # one line for each sentence: source, target, source, target...
     rows: slice  # its place among the pairs of its split
 
@@ -24,11 +24,11 @@ class Batch:
         return lines[::2], lines[1::2]
 
 
-def write_batches(pairs: Iterable[tuple[str, str]], prefix: Path) -> Iterator[Batch]:
+def write_batches(pairs: Iterable[tuple[str, str]], prefix: Path) -> Iterator[PairBatch]:
     remaining, start = iter(pairs), 0
     while lines := _take(remaining):
         rows = slice(start, start + len(lines) // 2)
-        batch = Batch(Path(f"{prefix}.{start}"), rows)
+        batch = PairBatch(Path(f"{prefix}.{start}"), rows)
         batch.path.write_bytes("\n".join(lines).encode())
         start = rows.stop
         yield batch

@@ -27,7 +27,7 @@ REASONS = tuple(fate for fate in Fate if fate >= Fate.EMPTY)
 
 
 @dataclass(frozen=True)
-class Filters:
+class FilterOptions:
     max_length: int = 1000
     max_ratio: float = 3.0
     keep: Collection[Fate] = ()  # the filters that are off
@@ -43,7 +43,7 @@ class TrainedVocabulary:
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class SubwordOptions:
     """A trained model's vocabulary or a sentencepiece model to take, or how to train one."""
 
     model: Path | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, Filters
+from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions
 from fsdp_mt.corpus.preparation.splits import Split
 
 Report = dict[str, Any]
@@ -22,7 +22,7 @@ _PHRASES = {
 }
 
 
-def describe_filters(filters: Filters) -> Report:
+def describe_filters(filters: FilterOptions) -> Report:
     off = [reason.key for reason in REASONS if reason in filters.keep]
     return {"max_length": filters.max_length, "max_ratio": filters.max_ratio, "off": off}
 

@@ -12,9 +12,9 @@ import numpy as np
 from fsdp_mt.corpus import progress
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.preparation.filters import hash_sentences, judge
-from fsdp_mt.corpus.preparation.pair_batches import Batch, write_batches
-from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, Filters
-from fsdp_mt.corpus.preparation.worker_pool import Workers
+from fsdp_mt.corpus.preparation.pair_batches import PairBatch, write_batches
+from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions
+from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.readers.sources import Corpus
 from fsdp_mt.errors import DataError
 
@@ -35,7 +35,7 @@ class Split:
     name: str
     directions: Sequence[Pair]  # its own, then the reverse if that has the same corpora
     files: Sequence[Path]
-    batches: Sequence[Batch]
+    batches: Sequence[PairBatch]
     hashes: np.ndarray  # (2, pairs read)
     fates: np.ndarray  # (pairs read,)
     takes: Fate = Fate.KEPT  # a held-out split shares its arrays with the training split
@@ -52,7 +52,7 @@ class Split:
     def count(self, fate: Fate) -> int:
         return int(np.count_nonzero(self.fates == fate))
 
-    def parts(self, chosen: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+    def parts(self, chosen: np.ndarray) -> Iterator[tuple[PairBatch, np.ndarray]]:
         """The batches that have any of the chosen pairs, each with its part of the mask."""
         return ((batch, chosen[batch.rows]) for batch in self.batches if chosen[batch.rows].any())
 
@@ -61,11 +61,11 @@ class Split:
 
 
 def gather_splits(
-    found: Mapping[str, Corpora], filters: Filters, scratch: Path, workers: Workers
+    found: Mapping[str, Corpora], filters: FilterOptions, scratch: Path, workers: WorkerPool
 ) -> list[Split]:
     """Read and filter every corpus. Without validation data, some training pairs are held out."""
     # The small sets come first, so that a fault in one of them shows at once.
-    unfiltered = Filters(keep=REASONS)
+    unfiltered = FilterOptions(keep=REASONS)
     given = [
         _read(name, directions, found[name], unfiltered, scratch, workers)
         for name in found
@@ -105,9 +105,9 @@ def _read(
     name: str,
     directions: list[Pair],
     corpora: Corpora,
-    filters: Filters,
+    filters: FilterOptions,
     scratch: Path,
-    workers: Workers,
+    workers: WorkerPool,
 ) -> Split:
     pair = directions[0]
     files = [path for corpus in corpora[pair] for path in corpus.files]
@@ -131,7 +131,7 @@ def _drop_duplicates(split: Split) -> None:
     split.drop(is_repeat, Fate.DUPLICATE)
 
 
-def _keep_apart(train: Iterable[Split], others: Sequence[Split], filters: Filters) -> None:
+def _keep_apart(train: Iterable[Split], others: Sequence[Split], filters: FilterOptions) -> None:
     """Drop the pairs with a sentence that the others have, on any side of any direction.
 
     If that is all of a direction, the user means to score on the training text, and it is kept.

@@ -16,7 +16,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-class Workers:
+class WorkerPool:
     """Processes that start when there is first more than one task. `close` ends them."""
 
     def __init__(self, count: int | None = None) -> None:

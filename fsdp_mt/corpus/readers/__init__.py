@@ -1,1 +1,1 @@
-"""Readers of the formats that hold several languages in one file."""
+"""Reads sentence pairs from the files that a user names. formats.py lists the file formats."""

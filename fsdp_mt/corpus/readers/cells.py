@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fsdp_mt.corpus.readers.columns import Layout
-from fsdp_mt.corpus.readers.text import LONGEST_LINE, error_at
+from fsdp_mt.corpus.text import LONGEST_LINE, error_at
 
 Row = tuple[int, list[str]]  # its first line, and its cells
 

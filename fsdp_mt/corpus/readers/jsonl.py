@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_mt.corpus.readers.columns import Layout
 from fsdp_mt.corpus.readers.records import Record
-from fsdp_mt.corpus.readers.text import error_at, read_lines
+from fsdp_mt.corpus.text import error_at, read_lines
 
 DEEPEST = 100
 

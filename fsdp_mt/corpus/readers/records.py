@@ -9,7 +9,7 @@ from pathlib import Path
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.columns import Layout
-from fsdp_mt.corpus.readers.text import LONGEST_LINE, error_at
+from fsdp_mt.corpus.text import LONGEST_LINE, error_at
 
 Labels = tuple[str, ...]
 Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their values

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fsdp_mt.corpus.compression import open_bytes, without_compression
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.columns import Layout
-from fsdp_mt.corpus.readers.compression import open_bytes, without_compression
 from fsdp_mt.corpus.readers.jsonl import read_jsonl
-from fsdp_mt.corpus.readers.parallel import ParallelText, among_files, at_prefix, named_files
+from fsdp_mt.corpus.readers.parallel_text import ParallelText, among_files, at_prefix, named_files
 from fsdp_mt.corpus.readers.records import Reader, RecordFile, directions_in
 from fsdp_mt.corpus.readers.tables import read_table
-from fsdp_mt.corpus.readers.text import marked_encoding
 from fsdp_mt.corpus.readers.tmx import read_tmx
+from fsdp_mt.corpus.text import marked_encoding
 from fsdp_mt.errors import DataError
 
 Corpus = ParallelText | RecordFile  # iterates over the sentence pairs of one direction

@@ -7,12 +7,12 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.languages import is_language
 from fsdp_mt.corpus.readers.cells import Row, split_rows
 from fsdp_mt.corpus.readers.columns import Layout, roles_in
-from fsdp_mt.corpus.readers.compression import without_compression
 from fsdp_mt.corpus.readers.records import Labels, Record
-from fsdp_mt.corpus.readers.text import error_at, read_lines
+from fsdp_mt.corpus.text import error_at, read_lines
 from fsdp_mt.errors import DataError
 
 _SAMPLE_ROWS = 200

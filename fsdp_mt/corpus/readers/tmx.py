@@ -6,10 +6,10 @@ from pathlib import Path
 
 from lxml import etree
 
+from fsdp_mt.corpus.compression import open_bytes
 from fsdp_mt.corpus.readers.columns import Layout
-from fsdp_mt.corpus.readers.compression import open_bytes
 from fsdp_mt.corpus.readers.records import Record
-from fsdp_mt.corpus.readers.text import error_at, marked_encoding
+from fsdp_mt.corpus.text import error_at, marked_encoding
 from fsdp_mt.errors import DataError
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from fsdp_mt.corpus.readers.compression import open_bytes
+from fsdp_mt.corpus.compression import open_bytes
 from fsdp_mt.errors import DataError
 
 LONGEST_LINE = 1_000_000  # characters

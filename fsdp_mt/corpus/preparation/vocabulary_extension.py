@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from fsdp_mt.corpus import progress
-from fsdp_mt.corpus.preparation.pair_batches import Batch
+from fsdp_mt.corpus.preparation.pair_batches import PairBatch
 from fsdp_mt.corpus.preparation.prepare_options import TrainedVocabulary
 from fsdp_mt.corpus.preparation.splits import Split
-from fsdp_mt.corpus.preparation.worker_pool import Workers
+from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.subwords import Subwords
 
 
-def extend(
+def extend_vocabulary(
     base: TrainedVocabulary,
     languages: Collection[str],
     splits: Sequence[Split],
     scratch: Path,
-    workers: Workers,
+    workers: WorkerPool,
 ) -> tuple[Subwords, list[str]]:
     """The subword model with each character that these languages train on, and the new symbols.
 
@@ -50,7 +50,7 @@ _load = functools.lru_cache(1)(Subwords.load)  # no two runs have the same scrat
 
 
 def _survey(
-    model: Path, sides: Sequence[int], part: tuple[Batch, np.ndarray]
+    model: Path, sides: Sequence[int], part: tuple[PairBatch, np.ndarray]
 ) -> tuple[set[str], set[int]]:
     """The characters of a batch's text, and the numbers of its pieces."""
     batch, chosen = part

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.compression import without_compression
-from fsdp_mt.corpus.readers.text import read_lines
+from fsdp_mt.corpus.text import read_lines
 from fsdp_mt.errors import DataError, OptionError
 
 
