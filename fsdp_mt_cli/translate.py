@@ -4,6 +4,7 @@ import argparse
 import io
 import itertools
 import sys
+from typing import cast
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.text import decode_lines
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     translator, pair = Translator(args.model, args.trust_checkpoint), Pair(args.source, args.target)
     translator.translate([], pair)  # reports on the languages before any input is awaited
 
-    lines = decode_lines(io.FileIO(sys.stdin.fileno(), closefd=False), "the input")
+    lines = decode_lines(cast(io.BufferedReader, sys.stdin.buffer), "the input")
     at_once = 1 if sys.stdin.isatty() else _LINES_AT_ONCE
     while batch := list(itertools.islice(lines, at_once)):
         for line in translator.translate(batch, pair, args.beam):

@@ -143,7 +143,7 @@ def test_lines_do_not_depend_on_how_the_bytes_arrive(ending, encoding):
 def test_a_line_is_given_before_the_next_is_typed():
     source, keyboard = os.pipe()
     os.set_blocking(source, False)  # so that reading too far fails instead of hanging
-    with io.FileIO(source) as stream, io.FileIO(keyboard, "w") as typed:
+    with open(source, "rb") as stream, io.FileIO(keyboard, "w") as typed:
         lines = decode_lines(stream, "input")
         for line in ("a", "", "b"):
             typed.write(f"{line}\n".encode())

@@ -3,12 +3,13 @@
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from backports import zstd
 
@@ -36,7 +37,7 @@ def without_compression(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     """The unpacked content. A file that is cut short or damaged raises a DataError when read."""
     try:
         with path.open("rb") as file:

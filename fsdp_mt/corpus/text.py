@@ -2,18 +2,25 @@
 
 import codecs
 import io
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from fsdp_mt.corpus.compression import open_bytes
 from fsdp_mt.errors import DataError
 
 LONGEST_LINE = 1_000_000  # characters
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and the surrogates that stand for bad bytes
 
-_BLOCK_BYTES = 1 << 16
+_START_BYTES = 1 << 16
+_NOT_UNICODE = (
+    "is not UTF-8 text, nor UTF-16 with a byte-order mark. Convert the file to UTF-8, for example "
+    "with iconv, or unpack it if it is an archive."
+)
+_TOO_LONG = (
+    f"is longer than the limit of {LONGEST_LINE:,} characters. Put one sentence on each line."
+)
 _MARKS = {  # UTF-32 comes first, because its mark starts with that of UTF-16
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -38,81 +45,56 @@ def read_lines(path: Path) -> Iterator[str]:
         yield from decode_lines(file, str(path))
 
 
-def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
+def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
     """The lines of UTF-8 text, or of UTF-16 or UTF-32 with a byte-order mark, without endings.
 
     Only a line feed ends a line. A lone carriage return is a space, unless most lines end in one.
     Each line is given as soon as it has arrived, so the stream may be a terminal.
     """
-    count, unfinished = 0, ""
-    for block in _with_line_feeds(_decode(stream)):
-        text = unfinished + block
-        lines = text.split("\n")
-        if "\0" in text or len(text) > LONGEST_LINE:
-            _check(lines, name, count + 1)
-        unfinished = lines.pop()
-        count += len(lines)
-        yield from map(_tidy, lines) if "\r" in text or "\ufeff" in text else lines
-    if last := _tidy(unfinished):
-        yield last
+    source = _Previewed(stream)
+    if not source.start:
+        return
+    encoding = marked_encoding(source.start) or "utf-8"
+    # Bad bytes become surrogates, so that they are refused in their own line.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    newline = None if _ends_lines_with_cr(source.start.decode(encoding, "ignore")) else "\n"
+    text = io.TextIOWrapper(io.BufferedReader(source), encoding, errors, newline)
+
+    number = 0
+    try:
+        while line := text.readline(LONGEST_LINE + 1):
+            number += 1
+            if NOT_TEXT.search(line):
+                raise error_at(name, number, _NOT_UNICODE)
+            if len(line) > LONGEST_LINE and not line.endswith("\n"):
+                raise error_at(name, number, _TOO_LONG)
+            # Files that were joined with cat have a byte-order mark at each joint.
+            content = line.lstrip("\ufeff").rstrip("\r\n").replace("\r", " ")
+            if content or line.endswith("\n"):
+                yield content
+    except UnicodeDecodeError as error:  # a character that is cut short, or beyond Unicode
+        before = error.object[: error.start].decode(error.encoding, "ignore")
+        raise error_at(name, number + 1 + before.count(newline or "\r"), _NOT_UNICODE) from None
 
 
-def _tidy(line: str) -> str:
-    # Files that were joined with cat have a byte-order mark at each joint.
-    return line.lstrip("\ufeff").rstrip("\r").replace("\r", " ")
+def _ends_lines_with_cr(start: str) -> bool:
+    """Excel for Mac ends rows so. Elsewhere, a break at a stray CR would misalign the pairs."""
+    return len(re.findall(r"\r(?![\r\n])", start)) > 2 * start.count("\n")
 
 
-def _check(lines: list[str], name: str, first_number: int) -> None:
-    for number, line in enumerate(lines, first_number):
-        if "\0" in line:
-            raise error_at(
-                name,
-                number,
-                "is not UTF-8 text, nor UTF-16 with a byte-order mark. Convert the file to UTF-8, "
-                "for example with iconv, or unpack it if it is an archive.",
-            )
-        if len(line) > LONGEST_LINE:
-            raise error_at(
-                name,
-                number,
-                f"is longer than the limit of {LONGEST_LINE:,} characters. Put one sentence on "
-                "each line.",
-            )
+class _Previewed(io.RawIOBase):
+    """A stream whose first line is known before it is read. On a pipe, `peek` may give one byte."""
 
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self.start = b""
+        while block := stream.read1(_START_BYTES):
+            self.start += block
+            if b"\n" in block or len(self.start) >= _START_BYTES:
+                break
+        self._unread, self._stream = io.BytesIO(self.start), stream
 
-def _decode(stream: IO[bytes]) -> Iterator[str]:
-    """Blocks of text. Bad bytes become NULs, which are refused where the line's number is known."""
-    read = getattr(stream, "read1", stream.read)
-    blocks = iter(lambda: read(_BLOCK_BYTES), b"")
-    start = b""
-    for block in blocks:
-        start += block
-        if len(start) >= len(codecs.BOM_UTF32) or b"\n" in start:
-            break
-    encoding = marked_encoding(start) or "utf-8"
-    return codecs.iterdecode(itertools.chain([start], blocks), encoding, "fsdp_mt.nul")
+    def readable(self) -> bool:
+        return True
 
-
-def _with_line_feeds(blocks: Iterator[str]) -> Iterator[str]:
-    """The same text, with line feeds if its start shows that carriage returns end its lines."""
-    start = ""
-    for block in blocks:
-        start += block
-        if "\n" in start or len(start) >= _BLOCK_BYTES:
-            break
-    blocks = itertools.chain([start], blocks)
-    if len(re.findall(r"\r(?![\r\n])", start)) <= 2 * start.count("\n"):
-        return blocks
-    return map(io.IncrementalNewlineDecoder(None, translate=True).decode, _ended(blocks))
-
-
-def _ended(blocks: Iterator[str]) -> Iterator[str]:
-    """The newline decoder holds a last carriage return back until it has seen what follows."""
-    block = ""
-    for block in blocks:
-        yield block
-    if block.endswith("\r"):
-        yield "\n"
-
-
-codecs.register_error("fsdp_mt.nul", lambda error: ("\0", error.end))
+    def readinto(self, buffer: Any) -> int:
+        return self._unread.readinto(buffer) or self._stream.readinto1(buffer)

@@ -9,13 +9,12 @@ from pathlib import Path
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.columns import Layout
-from fsdp_mt.corpus.text import LONGEST_LINE, error_at
+from fsdp_mt.corpus.text import LONGEST_LINE, NOT_TEXT, error_at
 
 Labels = tuple[str, ...]
 Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their values
 Reader = Callable[[Path, Layout], Iterator[Record]]
 
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # JSON's escapes can spell these
 _ROW_NUMBERS = ("id", "no", "nr")  # these are the codes of languages too
 
 
@@ -62,7 +61,7 @@ class RecordFile:
             problem = f"has text that is longer than the limit of {LONGEST_LINE:,} characters."
         elif value.isprintable():
             return value
-        elif bad := _NOT_TEXT.search(value):
+        elif bad := NOT_TEXT.search(value):  # JSON's escapes can spell these
             problem = f"has U+{ord(bad[0]):04X} in its {labels[position]}, which is not text."
         else:
             return " ".join(filter(None, re.split(r"[\r\n]", value)))
