@@ -3,6 +3,14 @@
 import argparse
 from pathlib import Path
 
+from fsdp_mt.corpus.pairs import parse_pairs
+from fsdp_mt.corpus.readers.columns import Layout, parse_columns
+from fsdp_mt.corpus.readers.formats import format_names
+
+PATH_HELP = (
+    f"a {format_names()} file; a prefix, like train for train.en and train.de; or en=FILE,de=FILE"
+)
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -20,3 +28,23 @@ def add_model_and_beam(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="load it even if it holds pickled objects, which can run any code",
     )
+
+
+def add_layout(parser: argparse.ArgumentParser) -> None:
+    """The flags that say how to read a corpus."""
+    parser.add_argument("--pairs", required=True, help="directions, like en-de,en-fr")
+    parser.add_argument(
+        "--columns",
+        metavar="LANG=COLUMN,...",
+        help="for files that don't name their languages: en=2,de=3, or en=Original,de=Final",
+    )
+    parser.add_argument(
+        "--quotes",
+        choices=["csv", "literal"],
+        help="whether a table's quotes enclose cells or are text (default: as the file shows)",
+    )
+
+
+def layout_of(args: argparse.Namespace) -> Layout:
+    columns = parse_columns(args.columns) if args.columns else {}
+    return Layout(parse_pairs(args.pairs), columns, args.quotes)

@@ -7,8 +7,7 @@ import signal
 from pathlib import Path
 
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions, SubwordOptions
-from fsdp_mt_cli.arguments import positive
-from fsdp_mt_cli.preview import PATH_HELP, add_layout, layout_of
+from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of, positive
 
 _CORPORA = {
     "train": PATH_HELP,

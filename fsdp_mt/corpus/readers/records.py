@@ -13,6 +13,10 @@ from fsdp_mt.corpus.text import LONGEST_LINE, NOT_TEXT, error_at
 
 Labels = tuple[str, ...]
 Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their values
+
+# A reader yields every record of a file, with labels as the file has them, like "EN-us" or "id".
+# A value is text, or None for an empty sentence. This module matches the labels with languages and
+# checks the values. A file is read several times, and may be left unfinished.
 Reader = Callable[[Path, Layout], Iterator[Record]]
 
 _ROW_NUMBERS = ("id", "no", "nr")  # these are the codes of languages too

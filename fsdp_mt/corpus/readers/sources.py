@@ -4,27 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdp_mt.corpus.compression import open_bytes, without_compression
+from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.columns import Layout
-from fsdp_mt.corpus.readers.jsonl import read_jsonl
+from fsdp_mt.corpus.readers.formats import format_names, reader_by_start, reader_by_suffix
 from fsdp_mt.corpus.readers.parallel_text import ParallelText, among_files, at_prefix, named_files
 from fsdp_mt.corpus.readers.records import Reader, RecordFile, directions_in
-from fsdp_mt.corpus.readers.tables import read_table
-from fsdp_mt.corpus.readers.tmx import read_tmx
-from fsdp_mt.corpus.text import marked_encoding
 from fsdp_mt.errors import DataError
 
 Corpus = ParallelText | RecordFile  # iterates over the sentence pairs of one direction
-
-_READERS: dict[str, Reader] = {
-    ".tsv": read_table,
-    ".csv": read_table,
-    ".jsonl": read_jsonl,
-    ".ndjson": read_jsonl,
-    ".json": read_jsonl,
-    ".tmx": read_tmx,
-}
 
 
 @dataclass(frozen=True)
@@ -59,12 +47,12 @@ def _open(text: str, layout: Layout) -> _Source:
         return _Source(lambda pair: among_files(files, pair, wanted, text), lambda _: names)
 
     path = Path(text)
-    read = _READERS.get(without_compression(path).suffix.lower())
+    read = reader_by_suffix(path)
     if read and path.is_file():
         return _record_file(path, read, layout)
     prefix = _prefix(path, layout)
     if prefix == path and path.is_file() and not any(at_prefix(path, p, wanted) for p in wanted):
-        return _record_file(path, _reader_by_content(path), layout)
+        return _record_file(path, reader_by_start(path), layout)
     return _Source(
         lambda pair: at_prefix(prefix, pair, wanted),
         lambda pair: "There is no such file." if read else _needed_files(prefix, pair),
@@ -88,21 +76,12 @@ def _prefix(path: Path, layout: Layout) -> Path:
     return bare.with_suffix("") if is_language and path.is_file() else path
 
 
-def _reader_by_content(path: Path) -> Reader:
-    with open_bytes(path) as file:
-        start = file.read(1000)
-    text = start.decode(marked_encoding(start) or "utf-8", "ignore").lstrip("\ufeff \t\r\n")
-    if text.startswith(("<?xml", "<!DOCTYPE", "<tmx")):
-        return read_tmx
-    return read_jsonl if text.startswith('{"') else read_table
-
-
 def _needed_files(prefix: Path, pair: Pair) -> str:
     source, target = pair
     return (
         f"It needs the files {prefix}.{source} and {prefix}.{target}, or {prefix}.{pair}.{source} "
         f"and {prefix}.{pair}.{target}, plain or compressed. Give files with other names as "
-        f"{source}=FILE,{target}=FILE."
+        f"{source}=FILE,{target}=FILE, or one {format_names()} file."
     )
 
 
