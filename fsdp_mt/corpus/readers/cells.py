@@ -26,25 +26,34 @@ def split_rows(lines: Iterable[str], delimiter: str, path: Path, layout: Layout)
 
 
 def _split(lines: Iterator[str], delimiter: str, path: Path, layout: Layout) -> Iterator[Row]:
+    """What quotes mean is decided once, at the first of them."""
     width = 0
     for number, line in enumerate(lines, 1):
         if '"' in line and layout.quotes != "literal":
-            sample = [line, *itertools.islice(lines, _SAMPLE_LINES)]
-            rest = itertools.chain(sample, lines)
-            is_quoted = layout.quotes or delimiter != "\t" or _is_quoted_tsv(sample, width)
-            if is_quoted is None and "\t" in line:
-                layout.warn(
-                    f"The quotes in line {number:,} of {path} are read as text. If they only "
-                    "enclose cells, give --quotes csv."
-                )
-            if is_quoted:
-                yield from _split_quoted(rest, delimiter, number, path)
-            else:
-                yield from enumerate((line.split(delimiter) for line in rest), number)
-            return
+            break
         cells = line.split(delimiter)
         width = len(cells) if len(cells) > 1 else width
         yield number, cells
+    else:
+        return
+
+    sample = [line, *itertools.islice(lines, _SAMPLE_LINES)]
+    rest = itertools.chain(sample, lines)
+    if layout.quotes == "csv" or delimiter != "\t":
+        are_enclosing = True
+    elif _has_quotes_within_cells(sample):
+        are_enclosing = _quotes_explain_uneven_rows(sample, width)
+    else:
+        are_enclosing = _is_quoted_by_habit(sample, from_first_row=not width)
+        if not are_enclosing and "\t" in line:
+            layout.warn(
+                f"The quotes in line {number:,} of {path} are read as text. If they only enclose "
+                "cells, give --quotes csv."
+            )
+    if are_enclosing:
+        yield from _split_quoted(rest, delimiter, number, path)
+    else:
+        yield from enumerate((line.split(delimiter) for line in rest), number)
 
 
 def _split_quoted(lines: Iterator[str], delimiter: str, first: int, path: Path) -> Iterator[Row]:
@@ -65,24 +74,30 @@ def _split_quoted(lines: Iterator[str], delimiter: str, first: int, path: Path) 
         ) from None
 
 
-def _is_quoted_tsv(lines: list[str], width_before: int) -> bool | None:
-    """Whether a spreadsheet or a CSV library wrote the lines, or None if they don't show it."""
-    rows = [line.split("\t") for line in lines if line.strip()]
-    cells = [cell.strip(" ") for row in rows for cell in row]
-    quoted = [cell for cell in cells if '"' in cell]
-    if not all(map(_QUOTED.fullmatch, quoted)):
-        # These quotes are strays, unless they enclose tabs or line breaks that make rows ragged.
-        is_ragged = len({width_before, *map(len, rows)} - {0}) > 1
-        rest = _QUOTED_CELL.sub("", "\n".join(lines))
-        if len(lines) > _SAMPLE_LINES:  # the sample may end inside a cell
-            rest = re.sub(r'(?<![^\t\n])"(?:[^"]|"")*\Z', "", rest)
-        return is_ragged and '"' not in rest
-    bare = [cell for cell in cells if '"' not in cell]
-    if any('""' in cell[1:-1] for cell in quoted):
-        return True
-    is_habit = len(quoted) >= _ENOUGH_CELLS
-    if (is_habit or not width_before) and not any(re.search(r"[^\W\d]", cell) for cell in bare):
-        return True  # all text is quoted
-    if is_habit and all("," in cell for cell in quoted) and not any("," in cell for cell in bare):
-        return True  # Excel quotes commas even here
-    return None
+def _tsv_cells(lines: list[str]) -> list[str]:
+    return [cell.strip(" ") for line in lines for cell in line.split("\t")]
+
+
+def _has_quotes_within_cells(lines: list[str]) -> bool:
+    return any('"' in cell and not _QUOTED.fullmatch(cell) for cell in _tsv_cells(lines))
+
+
+def _quotes_explain_uneven_rows(lines: list[str], width_before: int) -> bool:
+    """Whether they enclose tabs or line breaks. If not, they are text."""
+    widths = {line.count("\t") + 1 for line in lines if line.strip()} | {width_before}
+    rest = _QUOTED_CELL.sub("", "\n".join(lines))
+    if len(lines) > _SAMPLE_LINES:  # the sample may end inside a cell
+        rest = re.sub(r'(?<![^\t\n])"(?:[^"]|"")*\Z', "", rest)
+    return len(widths - {0}) > 1 and '"' not in rest
+
+
+def _is_quoted_by_habit(lines: list[str], from_first_row: bool) -> bool:
+    """Whether a spreadsheet or a CSV library put the quotes around these cells."""
+    cells = _tsv_cells(lines)
+    quoted = [cell[1:-1] for cell in cells if '"' in cell]
+    bare = "\t".join(cell for cell in cells if '"' not in cell)
+    is_often = len(quoted) >= _ENOUGH_CELLS
+    doubles_quotes = any('""' in text for text in quoted)
+    quotes_all_text = (is_often or from_first_row) and not re.search(r"[^\W\d]", bare)
+    quotes_commas = is_often and "," not in bare and all("," in text for text in quoted)  # Excel
+    return doubles_quotes or quotes_all_text or quotes_commas

@@ -33,20 +33,27 @@ class Layout:
     def relabel(self, labels: Sequence[str], path: Path) -> tuple[str, ...]:
         """The labels, with languages for those of --columns, source and target, or text_en."""
         names = [label.strip().lower() for label in labels]
-        languages = {
-            column.lower(): language
-            for language, column in self.columns.items()
-            if column.lower() in names and not column.isdecimal()
-        }
-        if not languages and (roles := roles_in(labels)) and sum(map(self.wants, labels)) < 2:
-            numbered = [(int(c), code) for code, c in self.columns.items() if c.isdecimal()]
-            languages = {names[n - 1]: code for n, code in numbered if n <= len(names)}
-            if not languages and (order := self.order(path, " and ".join(roles))):
-                languages = dict(zip(roles, order, strict=True))
+        languages = self._by_given_name(names)
         if not languages and sum(map(self.wants, labels)) < 2:
-            matches = filter(None, map(_CODE_AT_END.fullmatch, names))
-            languages = {match[0]: match[1] for match in matches if self.wants(match[1])}
+            languages = self._by_role(names, path) or self._by_code_at_end(names)
         return tuple(map(languages.get, names, map(str.strip, labels)))
+
+    def _by_given_name(self, names: list[str]) -> dict[str, str]:
+        given = {column.lower(): language for language, column in self.columns.items()}
+        return {name: given[name] for name in names if name in given and not name.isdecimal()}
+
+    def _by_role(self, names: list[str], path: Path) -> dict[str, str]:
+        if not (roles := roles_in(names)):
+            return {}
+        numbered = [(int(c), code) for code, c in self.columns.items() if c.isdecimal()]
+        if languages := {names[n - 1]: code for n, code in numbered if n <= len(names)}:
+            return languages
+        order = self.order(path, " and ".join(roles))
+        return dict(zip(roles, order, strict=True)) if order else {}
+
+    def _by_code_at_end(self, names: list[str]) -> dict[str, str]:
+        matches = filter(None, map(_CODE_AT_END.fullmatch, names))
+        return {match[0]: match[1] for match in matches if self.wants(match[1])}
 
     def order(self, path: Path, columns: str) -> Pair | None:
         """The languages of two unlabelled columns: as in the file's name, or the only pair's."""

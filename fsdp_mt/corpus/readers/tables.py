@@ -1,4 +1,7 @@
-"""TSV and CSV: finds the delimiter, the header and the languages of the columns."""
+"""TSV and CSV: finds the delimiter, the header and the languages of the columns.
+
+A header that names the languages settles all three. The other rules are for tables without one.
+"""
 
 import contextlib
 import itertools
@@ -33,15 +36,7 @@ def read_table(path: Path, layout: Layout) -> Iterator[Record]:
     if not sample:
         return
 
-    header = None
-    if (position := _find_header(sample, path, layout)) is not None:
-        line, header = sample[position]
-        if any(map(_has_two_cells, sample[:position])):
-            layout.warn(f"The header of {path} is in line {line}. The rows above it are left out.")
-        sample = sample[position + 1 :]
-    elif any(map(_has_two_cells, sample)) and not any(sample[0][1][1:]):
-        sample = list(itertools.dropwhile(lambda row: not any(row[1][1:]), sample))
-        layout.warn(f"What is above line {sample[0][0]} of {path} is left out, as a title.")
+    header, sample = _take_header(sample, path, layout)
     usual_width = statistics.mode(len(cells) for _, cells in sample) if sample else 0
     labels = (
         layout.relabel(header, path) if header else _unheaded(sample, usual_width, path, layout)
@@ -85,6 +80,23 @@ def _delimiter(lines: list[str], path: Path, layout: Layout) -> str:
             f"Add a header, like {second.join(layout.pairs[0])}.",
         )
     return best if even_rows(best) else ","
+
+
+def _take_header(rows: list[Row], path: Path, layout: Layout) -> tuple[list[str] | None, list[Row]]:
+    """The header if there is one, and the rows of data. Titles above them are left out."""
+    if (position := _find_header(rows, path, layout)) is not None:
+        line, header = rows[position]
+        if any(map(_has_two_cells, rows[:position])):
+            layout.warn(f"The header of {path} is in line {line}. The rows above it are left out.")
+        return header, rows[position + 1 :]
+    if _is_title(rows[0]) and any(map(_has_two_cells, rows)):
+        rows = list(itertools.dropwhile(_is_title, rows))
+        layout.warn(f"What is above line {rows[0][0]} of {path} is left out, as a title.")
+    return None, rows
+
+
+def _is_title(row: Row) -> bool:
+    return not any(row[1][1:])
 
 
 def _has_two_cells(row: Row) -> bool:
