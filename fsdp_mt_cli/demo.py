@@ -14,7 +14,7 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.preparation.prepare_options import FilterOptions, SubwordOptions
 from fsdp_mt.corpus.readers.parallel_text import ParallelText
 from fsdp_mt.errors import TrainingError
-from fsdp_mt_cli.evaluate import evaluate, table
+from fsdp_mt_cli.evaluate import score_table
 
 _PHRASES = {"train": 8000, "valid": 100, "test": 200}
 _PIECES = 1500
@@ -110,6 +110,7 @@ def _train(data: Path, model: Path, log_path: Path) -> None:
 
 def _show_results(data: Path, model: Path, scores_path: Path) -> None:
     from fairseq_plugins.translator import Translator
+    from fsdp_mt.scoring.evaluation import evaluate
 
     translator = Translator(model)
     for number, pair in enumerate(prepared_pairs(data)):
@@ -121,4 +122,4 @@ def _show_results(data: Path, model: Path, scores_path: Path) -> None:
 
     report = evaluate(translator, data, "test", _BEAM)
     scores_path.write_text(json.dumps(report, indent=2) + "\n")
-    print(f"\n{table(report)}")
+    print(f"\n{score_table(report)}")

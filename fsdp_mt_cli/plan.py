@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
+from tabulate import tabulate
+
 from fsdp_mt.planning.run_description import USUAL_LENGTH
 from fsdp_mt_cli import train
 from fsdp_mt_cli.arguments import positive
@@ -82,18 +84,25 @@ def _report(plan: "Plan") -> dict[str, Any]:
     }
 
 
+def _memory_table(report: dict[str, Any], places: list[str]) -> str:
+    sizes = {part: [report[place].get(part) for place in places] for part in (*_PARTS, "total")}
+    sizes["available"] = [report["limits"][place] for place in places]
+    rows = [[title, *map(_gigabytes, row)] for title, row in sizes.items()]
+    titles, alignment = ["GB a rank", *places], ["left", *["right"] * len(places)]
+    return tabulate(rows, titles, "plain", colalign=alignment, disable_numparse=True)
+
+
+def _gigabytes(size: int | None) -> str:
+    return f"{size / 1e9:.2f}" if size else "-"
+
+
 def _text(report: dict[str, Any]) -> str:
     places = ["device", "host"] if report["on_gpu"] else ["host"]
-
-    def row(title: str, sizes: list[int | None]) -> str:
-        return f"{title:<14}" + "".join(f"{s / 1e9:10.2f}" if s else f"{'-':>10}" for s in sizes)
 
     kind = "GPUs" if report["on_gpu"] else "CPU ranks"
     lines = [
         f"{report['parameters']:,} parameters; {kind}: {report['ranks']}. {report['basis']}\n",
-        f"{'GB a rank':<14}" + "".join(f"{place:>10}" for place in places),
-        *(row(part, [report[place].get(part) for place in places]) for part in (*_PARTS, "total")),
-        row("available", [report["limits"][place] for place in places]) + "\n",
+        f"{_memory_table(report, places)}\n",
     ]
     if size := report["full_checkpoint"]:
         lines.append(f"Saving a full checkpoint takes {size / 1e9:.2f} GB more on rank 0's host.")

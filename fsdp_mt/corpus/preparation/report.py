@@ -1,10 +1,12 @@
 """What `prepare` kept and dropped, as JSON and as text."""
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions
 from fsdp_mt.corpus.preparation.splits import Split
@@ -50,25 +52,28 @@ def describe_unknown(characters: collections.Counter[str]) -> Report:
 
 
 def as_text(report: Report) -> str:
+    splits = _table(_split_rows(report), ("left", "left", "right", "left"))
     warnings = (f"WARNING: {warning}" for warning in report["warnings"])
-    return "\n".join(
-        [*_split_lines(report), *_added_lines(report), *_unknown_lines(report), *warnings]
-    )
+    return "\n".join([splits, *_added_lines(report), *_unknown_lines(report), *warnings])
 
 
-def _split_lines(report: Report) -> Iterator[str]:
+def _table(rows: Iterable[Sequence[str]], alignment: Sequence[str]) -> str:
+    return tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True)
+
+
+def _split_rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
     for name, directions in report["splits"].items():
         for pair, entry in directions.items():
             note = " (held out from train)" if entry.get("from_train") else ""
             if entry["read"] != entry["kept"]:
                 note = f" kept of {entry['read']:,}"
-            yield f"{name:<6}{pair:<12}{entry['kept']:>12,} pairs{note}"
+            yield name, pair, f"{entry['kept']:,}", f"pairs{note}"
             if entry.get("held_out"):
-                yield f"{entry['held_out']:>30,} held out"
+                yield "", "", f"{entry['held_out']:,}", "held out"
             for reason, phrase in _PHRASES.items():
                 if count := entry.get("dropped", {}).get(reason.key):
                     first = entry["first_dropped"][reason.key][0]
-                    yield f"{count:>30,} {phrase} (first: pair {first:,})"
+                    yield "", "", f"{count:,}", f"{phrase} (first: pair {first:,})"
 
 
 def _added_lines(report: Report) -> Iterator[str]:
@@ -83,10 +88,12 @@ def _shown(texts: Iterable[str]) -> str:
 
 
 def _unknown_lines(report: Report) -> Iterator[str]:
-    found = {key: entry for key, entry in report["unknown_characters"].items() if entry["count"]}
-    if found:
+    rows = [
+        (code, f"{each['count']:,}", f"({each['distinct']:,} distinct):", _shown(each["commonest"]))
+        for code, each in report["unknown_characters"].items()
+        if each["count"]
+    ]
+    if rows:
         fate = "are spelt in bytes" if report["byte_fallback"] else "become <unk>, and are lost"
         yield f"Unknown characters, which {fate}:"
-    for language, entry in found.items():
-        shown = _shown(entry["commonest"])
-        yield f"      {language:<12}{entry['count']:>12,} ({entry['distinct']:,} distinct): {shown}"
+        yield textwrap.indent(_table(rows, ("left", "right", "right", "left")), "    ")
