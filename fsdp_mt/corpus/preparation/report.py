@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tabulate import tabulate
+from tabulate import simple_separated_format, tabulate
 
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions
 from fsdp_mt.corpus.preparation.splits import Split
@@ -58,7 +58,8 @@ def as_text(report: Report) -> str:
 
 
 def _table(rows: Iterable[Sequence[str]], alignment: Sequence[str]) -> str:
-    return tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True)
+    spaced = simple_separated_format(" ")  # so that a count and its words read as one phrase
+    return tabulate(rows, tablefmt=spaced, colalign=alignment, disable_numparse=True)
 
 
 def _split_rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
