@@ -1,0 +1,34 @@
+"""The table of file formats."""
+
+import gzip
+
+import pytest
+
+from fsdp_mt.corpus.readers import formats
+from fsdp_mt.corpus.text import read_lines
+from fsdp_mt_cli.main import main
+from tests.support.corpus_files import PAIRS
+
+
+def read_arrows(path, layout):
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.startswith("#"):
+            yield number, ("English", "de-AT"), line.split(" => ")
+
+
+def test_a_row_in_the_table_is_all_that_a_new_reader_needs(preview, monkeypatch):
+    arrows = formats.FileFormat("Arrows", read_arrows, (".arrows",), starts=("# arrows",))
+    monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, arrows))
+    text = "".join(f"{english} => {german}\n" for english, german in PAIRS)
+    assert preview({"c.ARROWS.gz": gzip.compress(text.encode())}) == PAIRS
+    assert preview({"c.txt": f"# arrows\n{text}"}) == PAIRS
+    with pytest.raises(SystemExit, match=r"or one TSV, CSV, .* or Arrows file"):
+        preview({}, path="nowhere")
+
+
+@pytest.mark.parametrize("command", ["preview", "prepare"])
+def test_the_help_names_every_format(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert [each.name for each in formats.FORMATS if each.name not in text] == []
