@@ -19,8 +19,15 @@ from fsdp_mt.distributed.groups import split_group
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.modules import QuickModes
 from fsdp_mt.optim.norm import squared_norm
-from fsdp_mt.sharding import ownership
 from fsdp_mt.sharding.named_optimizer_state import name_state, shard_state
+from fsdp_mt.sharding.ownership import (
+    Place,
+    Places,
+    claim_parameters,
+    pieces_of,
+    reshard,
+    restore_parameters,
+)
 from fsdp_mt.sharding.parameter import ShardedParameter
 from fsdp_mt.sharding.runtime import Unit
 from fsdp_mt.sharding.shard_layout import Layout, clean_name
@@ -44,6 +51,7 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
     """
 
     _is_root: bool | None
+    _unit: Unit
     training_state: TrainingState
 
     def __init__(
@@ -68,7 +76,7 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
             ).shards
 
         # fairscale can't flatten frozen with trained parameters, so `freeze` parts them afterwards.
-        places = ownership.claim_parameters(module)
+        places = claim_parameters(module)
         frozen = {where[0] for param, where in places.items() if not param.requires_grad}
         for param in places:
             param.requires_grad_(True)
@@ -85,19 +93,20 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
             # Replicas that started from different seeds would never meet.
             own = master.data.to(self.compute_device).contiguous()
             master.data.copy_(collectives.broadcast(own, self._groups.replicas))
+        self._shards: list[ShardedParameter] = []
         self._place_shards(places)
         if frozen:
             self._freeze(frozen)
 
-    def _place_shards(self, places: ownership.Places) -> None:
-        self._shards: list[ShardedParameter] = []
+    def _place_shards(self, places: Places) -> None:
+        self._shards.clear()  # in place, as the unit may have this list already
         for master in self.params:
             if self.move_params_to_cpu:
                 master.data = devices.host_buffer(master, self.compute_device).copy_(master.data)
             else:
                 master.data = master.data.to(self.compute_device)
             master.data = master.data.contiguous()
-            pieces = ownership.pieces_of(master, places)
+            pieces = pieces_of(master, places)
             placement = self.compute_device, self.compute_dtype, self.move_params_to_cpu
             self._shards.append(ShardedParameter(master, pieces, self._groups, *placement))
         self._unbind()
@@ -107,11 +116,11 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
         for shard in self._shards:
             shard.unbind()
 
-    def _freeze(self, frozen: set[ownership.Place]) -> None:
+    def _freeze(self, frozen: set[Place]) -> None:
         """Shard this unit anew, with the parameters at these places frozen and kept apart."""
-        places = ownership.restore_parameters(self._shards, frozen)
+        places = restore_parameters(self._shards, frozen)
         with _quiet_fairscale():
-            ownership.reshard(self, places)
+            reshard(self, places)
         self._place_shards(places)
 
     def _lazy_init(self) -> None:
@@ -121,11 +130,15 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
         if len({unit._groups.replicas.size() for unit in units}) > 1:
             raise ShardingError("The units' shard_group_size differs. Give all of them the same.")
         self._set_is_root()
-        tree = Tree(self.compute_device, any(unit._has_transfers for unit in units))
+        tree: Tree[Unit] = Tree(self.compute_device, any(unit._has_transfers for unit in units))
         for path, module in self.named_modules():
             if isinstance(module, FullyShardedDataParallel):
-                module._unit = Unit(module, clean_name(path) or "the root unit", tree)
+                module._join_tree(tree, clean_name(path) or "the root unit")
         self._cast_buffers()
+
+    def _join_tree(self, tree: Tree[Unit], name: str) -> None:
+        rank = self._all_ranks.rank()
+        self._unit = Unit(self, self.module.module, self._shards, name, rank, tree)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._lazy_init()
@@ -212,7 +225,7 @@ class FullyShardedDataParallel(QuickModes, FairscaleFsdp):
                 grad.mul_(factor)
         return norm.float()
 
-    def unit_tree(self) -> Tree:
+    def unit_tree(self) -> Tree[Unit]:
         """What this unit shares with all others under its root."""
         self._lazy_init()
         return self._unit.tree

@@ -31,8 +31,7 @@ def lockstep(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
         return
-    model._lazy_init()
-    tree = model._unit.tree
+    tree = model.unit_tree()
     with torch.no_grad(), tree.steady(), contextlib.ExitStack() as stack:
         for unit in _worth_holding(tree):
             stack.enter_context(unit.held())
@@ -44,23 +43,21 @@ def lockstep(model: nn.Module) -> Iterator[None]:
             tree.await_turn = None
 
 
-def _worth_holding(tree: Tree) -> Iterator[Unit]:
+def _worth_holding(tree: Tree[Unit]) -> Iterator[Unit]:
     """The last units come first: a decoder runs once for each token, and its encoder only once."""
     root, *others = tree.units
     yield root
     room = HELD_BYTES
     for unit in reversed(others):
-        wrapper = unit.wrapper
-        elements = sum(param.numel() for param in wrapper.params) * wrapper.world_size
-        size = elements * wrapper.compute_dtype.itemsize
-        if tree.keeps == "whole" or not wrapper.reshard_after_forward:  # training holds it too
+        size = sum(shard.gathered_bytes for shard in unit.shards)
+        if tree.keeps == "whole" or not unit.wrapper.reshard_after_forward:  # training holds it too
             yield unit
         elif size <= room:
             room -= size
             yield unit
 
 
-def _serve_until(tree: Tree, wanted: Unit | None) -> None:
+def _serve_until(tree: Tree[Unit], wanted: Unit | None) -> None:
     """Help to gather other ranks' units, until it is this one's turn or no rank wants any.
 
     The last unit that any rank wants goes first. So a rank that is about to encode a new batch

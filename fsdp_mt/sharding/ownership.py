@@ -64,7 +64,7 @@ def restore_parameters(shards: list[ShardedParameter], frozen: set[Place]) -> Pl
     return places
 
 
-def reshard(unit: Any, places: Places) -> None:
+def reshard(unit: FairscaleFsdp, places: Places) -> None:
     """Redo fairscale's grouping, with one flat parameter for the trained and one for the frozen."""
     module = unit.module.module
     names = {param: name for name, param in module.named_parameters() if param in places}

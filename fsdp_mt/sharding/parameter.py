@@ -95,6 +95,11 @@ class ShardedParameter:
         self._placeholders = [_NotGathered(view) for view in self._views]
         self._full.untyped_storage().resize_(0)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """The size of the compute copy while it is gathered."""
+        return self._full.nbytes
+
     def split(self, full: torch.Tensor) -> list[torch.Tensor]:
         """The pieces, as views of a gathered tensor."""
         parts = full.split([*self._sizes, self._padding])

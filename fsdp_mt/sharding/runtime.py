@@ -5,9 +5,12 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
+from fairscale.nn.data_parallel import TrainingState
+from torch import nn
 from torch.autograd.function import once_differentiable
 
 from fsdp_mt.distributed import collectives
@@ -16,23 +19,44 @@ from fsdp_mt.sharding.states import Event, transition
 from fsdp_mt.sharding.tree import Tree, backward_pass, in_backward
 from fsdp_mt.snapshot import tensors_in
 
-if TYPE_CHECKING:
-    from fsdp_mt.sharding.fully_sharded import FullyShardedDataParallel
-
 trace = logging.getLogger("fsdp_mt.trace")
 
 _Views = list[Sequence[torch.Tensor]]  # for each sharded parameter, its pieces
 
 
+class Wrapper(Protocol):
+    """What a unit reads from its FSDP wrapper on each use, since a program may change it."""
+
+    training_state: TrainingState  # which the unit also sets
+    _is_root: bool | None
+    prefetch: bool
+    reshard_after_forward: bool
+    disable_reshard_on_root: bool
+    fp32_reduce_scatter: bool
+    gradient_predivide_factor: float
+    gradient_postdivide_factor: float
+    process_group: dist.ProcessGroup | collectives.SingleProcess
+    process_group_reduce_scatter: dist.ProcessGroup | collectives.SingleProcess
+
+
 class Unit:
     """Drives the parameters of one FSDP wrapper through the states of training."""
 
-    def __init__(self, wrapper: "FullyShardedDataParallel", name: str, tree: Tree) -> None:
+    def __init__(
+        self,
+        wrapper: Wrapper,
+        module: nn.Module,
+        shards: list[ShardedParameter],
+        name: str,
+        rank: int,
+        tree: "Tree[Unit]",
+    ) -> None:
         self.wrapper = wrapper
+        self.shards = shards
         self.name = name
         self.tree = tree
-        self._module = wrapper.module.module
-        self._rank = wrapper._all_ranks.rank()
+        self._module = module
+        self._rank = rank
         self._is_gathered = False
         self._arrival: torch.cuda.Event | None = None  # of a gather that nothing has waited for
         self._is_bound = False
@@ -89,7 +113,7 @@ class Unit:
         module = self._module
         if not torch.is_grad_enabled():
             if not self._is_bound:  # or else a criterion may yet want an earlier call's gradients
-                self._bind([shard.views() for shard in self.wrapper._shards])
+                self._bind([shard.views() for shard in self.shards])
             return module(*args, **kwargs)
 
         call = object()
@@ -97,7 +121,7 @@ class Unit:
         self._bind(views)
         inputs = [x for x in tensors_in(*args, *kwargs.values()) if x.grad_fn is not None]
         older = {tensor.grad_fn for tensor in _with_bases(inputs)}
-        if inputs and not any(shard.master.requires_grad for shard in self.wrapper._shards):
+        if inputs and not any(shard.master.requires_grad for shard in self.shards):
             inputs[0].register_hook(lambda grad: self._end_call(call))
 
         output = module(*args, **kwargs)
@@ -111,11 +135,11 @@ class Unit:
         return output
 
     def _differentiable_views(self, call: object) -> _Views:
-        trained = [shard for shard in self.wrapper._shards if shard.master.requires_grad]
+        trained = [shard for shard in self.shards if shard.master.requires_grad]
         masters = [shard.master for shard in trained]
         outputs = _Unshard.apply(self, call, trained, *masters) if trained else ()
         views = dict(zip(trained, _by_shard(outputs, trained), strict=True))
-        return [views[shard] if shard in views else shard.views() for shard in self.wrapper._shards]
+        return [views[shard] if shard in views else shard.views() for shard in self.shards]
 
     def _start_backward(
         self, call: object, views: _Views, upcoming: "Unit | None", grad: torch.Tensor
@@ -150,7 +174,7 @@ class Unit:
 
     def finish_gradients(self) -> None:
         """Do what is left for the gradients that the last backward pass has not reached."""
-        for shard in self.wrapper._shards:
+        for shard in self.shards:
             if shard.gradient.whole_sum is not None:
                 self._reduce_scatter(shard, shard.gradient.take_whole())
             elif shard.gradient.is_unfinished:
@@ -195,18 +219,18 @@ class Unit:
 
     def release(self) -> None:
         """Take the gathered parameters from the modules, and free those that aren't kept."""
-        for shard in self.wrapper._shards if self._is_bound else ():
+        for shard in self.shards if self._is_bound else ():
             shard.unbind()
         self._is_bound = False
         if self._is_gathered and not self._stays_gathered and self.tree.keeps != "whole":
             self._is_gathered = False
-            self.tree.retire(self)
+            self.tree.retire(self, self.wrapper.prefetch)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Leave the parameters with the modules, for passes without gradients."""
         self.gather()
-        self._bind([shard.views() for shard in self.wrapper._shards])
+        self._bind([shard.views() for shard in self.shards])
         self._is_held = True
         try:
             yield
@@ -227,7 +251,7 @@ class Unit:
         Args:
             anew: gather even if there is a copy, unless it is kept and known to be up to date.
         """
-        shards, version = self.wrapper._shards, self.tree.version
+        shards, version = self.shards, self.tree.version
         if anew and self.tree.keeps == "whole":
             anew = not all(shard.is_up_to_date(version) for shard in shards)
         if anew or not self._is_gathered:
@@ -240,14 +264,14 @@ class Unit:
         tree = self.tree
         tree.free_retired(only=self)
         with tree.gather_stream.active():
-            for shard in self.wrapper._shards:
+            for shard in self.shards:
                 self._trace("all-gather of %d elements a rank", shard.master.numel())
                 shard.gather(tree.version, keeps_shard=tree.keeps == "shards")
         self._arrival = tree.gather_stream.mark()
         self._is_gathered = True
 
     def _bind(self, views: _Views) -> None:
-        for shard, pieces in zip(self.wrapper._shards, views, strict=True):
+        for shard, pieces in zip(self.shards, views, strict=True):
             shard.bind(pieces)
         self._is_bound = True
 

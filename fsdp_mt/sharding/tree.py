@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch.autograd import Variable
@@ -11,9 +11,6 @@ from torch.autograd import Variable
 from fsdp_mt import devices
 from fsdp_mt.sharding.gradient import HostAddition
 from fsdp_mt.sharding.parameter import ShardedParameter
-
-if TYPE_CHECKING:
-    from fsdp_mt.sharding.runtime import Unit
 
 # What stays on the device from one of an update's micro-batches to the next.
 Keeps = Literal["none", "shards", "whole"]
@@ -27,27 +24,44 @@ def in_backward() -> bool:
     return backward_pass() != -1
 
 
-class Tree:
+class Member(Protocol):
+    """What a tree asks of each of its units."""
+
+    shards: list[ShardedParameter]
+
+    def gather(self) -> None: ...
+
+    def finish_gradients(self) -> None: ...
+
+    def end_backward(self) -> None: ...
+
+
+UnitT = TypeVar("UnitT", bound=Member)
+
+
+class Tree(Generic[UnitT]):
+    """Orders its units' transfers, and tells them when a backward pass is over."""
+
     def __init__(self, device: torch.device, has_transfers: bool) -> None:
         self.device = device
-        self.units: list[Unit] = []
+        self.units: list[UnitT] = []
         self.keeps: Keeps = "none"
         self.gather_stream = devices.SideStream(device, has_transfers)
         self.reduce_stream = devices.SideStream(device, has_transfers)
         self.version = 0  # of the masters: copies that were made of another one are stale
         self.depth = 0  # forward passes in progress
-        self.last_called: Unit | None = None  # of those that backward will come to
-        self.await_turn: Callable[[Unit], None] | None = None  # set in `lockstep`
+        self.last_called: UnitT | None = None  # of those that backward will come to
+        self.await_turn: Callable[[UnitT], None] | None = None  # set in `lockstep`
         self.is_accumulating = False  # whether another backward pass follows; set in `no_sync`
         self._is_steady = False
-        self._retired: tuple[Unit, torch.cuda.Event | None] | None = None
+        self._retired: tuple[UnitT, torch.cuda.Event | None] | None = None
         self._additions: collections.deque[tuple[torch.cuda.Event, HostAddition]]
         self._additions = collections.deque()
         self._backward_is_open = False
 
     @property
     def shards(self) -> list[ShardedParameter]:
-        return [shard for unit in self.units for shard in unit.wrapper._shards]
+        return [shard for unit in self.units for shard in unit.shards]
 
     def expect_changes(self) -> None:
         """Nothing tells whether the masters have changed, so outside `steady` they may have."""
@@ -85,7 +99,7 @@ class Tree:
         for unit in self.units:
             unit.gather()
 
-    def retire(self, unit: "Unit") -> None:
+    def retire(self, unit: UnitT, prefetch: bool) -> None:
         """Free a unit's gathered copy, in the order of the streams, so that the host needn't wait.
 
         A gather that reuses the memory must wait for the unit's computation. So with prefetching,
@@ -93,14 +107,14 @@ class Tree:
         """
         self.free_retired()
         self._retired = unit, self.gather_stream.mark_compute()
-        if not (unit.wrapper.prefetch and self.depth):
+        if not (prefetch and self.depth):
             self.free_retired()
 
-    def free_retired(self, only: "Unit | None" = None) -> None:
+    def free_retired(self, only: UnitT | None = None) -> None:
         if self._retired is not None and only in (None, self._retired[0]):
             (unit, computed), self._retired = self._retired, None
             self.gather_stream.wait_for_compute(computed)
-            for shard in unit.wrapper._shards:
+            for shard in unit.shards:
                 shard.free()
 
     def reserve_gradients(self) -> None:
@@ -149,5 +163,5 @@ class Tree:
         self.reduce_stream.give_back()
         self._add_on_host(leaving=0)
         has_downloaded = self.keeps == "none" or not self.is_accumulating
-        if has_downloaded and any(unit.wrapper.move_grads_to_cpu for unit in self.units):
+        if has_downloaded and any(shard.is_offloaded for shard in self.shards):
             devices.synchronize(self.device)
