@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fsdp_mt.torch_compat import cpu_has_bf16_units
+
 _NOTHING = contextlib.nullcontext()
 
 
@@ -119,7 +121,7 @@ def multiplies_natively(device_type: str, dtype: torch.dtype) -> bool:
     """
     if device_type != "cpu" or dtype.itemsize > 2:
         return True
-    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return dtype == torch.bfloat16 and cpu_has_bf16_units()
 
 
 def limit_kernel_caches() -> None:

@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import nn
 
+from fsdp_mt.torch_compat import own_children
+
 
 def modules_in(root: nn.Module) -> list[nn.Module]:
     """`root.modules()` without names and nested generators. A shared module comes repeatedly."""
     found = [root]
     for module in found:
-        if children := module._modules:
+        if children := own_children(module):
             found += [child for child in children.values() if child is not None]
     return found
 

@@ -171,5 +171,5 @@ class ApexKernels:
 def test_apex_is_asked_for_fairseqs_update(monkeypatch):
     monkeypatch.setattr(apex, "_kernels", ApexKernels)
     monkeypatch.setattr(apex, "serves", lambda tensors: True)
-    monkeypatch.setattr(torch, "_fused_adamw_", None)
+    monkeypatch.setattr("fsdp_mt.optim.adam.fused_adamw_", None)
     test_fused_adam_computes_fairseqs_update()

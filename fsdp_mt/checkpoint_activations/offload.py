@@ -8,6 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_mt import devices
+from fsdp_mt.torch_compat import version_of
 
 _stream_of = functools.cache(devices.SideStream)
 
@@ -16,7 +17,7 @@ class _HostCopy:
     """A tensor in pinned host memory, and on its way back once it is prefetched."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.version = tensor._version
+        self.version = version_of(tensor)
         self.stream = _stream_of(tensor.device)
         self._device = tensor.device
         self._host = devices.host_buffer(tensor, tensor.device)
@@ -55,7 +56,7 @@ class HostInputs:
 
     def pack(self, tensor: torch.Tensor) -> int:
         copy = _copy_of[tensor]() if tensor in _copy_of else None
-        if copy is None or copy.version != tensor._version:
+        if copy is None or copy.version != version_of(tensor):
             copy = _HostCopy(tensor)
             _copy_of[tensor] = weakref.ref(copy)
         self.copies.append(copy)

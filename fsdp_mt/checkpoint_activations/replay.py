@@ -15,6 +15,7 @@ from fsdp_mt.checkpoint_activations.selective import KeptProducts
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.errors import ReplayError
 from fsdp_mt.snapshot import Arguments
+from fsdp_mt.torch_compat import current_saved_tensor_hooks, version_of
 
 _NOTHING = contextlib.nullcontext()
 
@@ -44,10 +45,10 @@ class RepeatableCall:
     ) -> Any:
         self._arguments, inputs = Arguments.take(args, kwargs)
         self._surroundings = Surroundings(module, inputs)
-        versions = [tensor._version for tensor in inputs]
+        versions = [version_of(tensor) for tensor in inputs]
         host = HostInputs() if offload else None
         # An outer recomputed module, like any other hooks on saved tensors, gets the inputs too.
-        hooks: Any = (host.pack, host.unpack) if host else _hooks_on_saved_tensors(False)
+        hooks: Any = (host.pack, host.unpack) if host else current_saved_tensor_hooks()
         self._unpack_input: Callable[[Any], Tensor]
         pack, self._unpack_input = hooks or (
             _with_version,
@@ -62,7 +63,7 @@ class RepeatableCall:
             if host:
                 host.finish()
         for tensor, version in zip(inputs, versions, strict=True):
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 raise ReplayError(
                     f"{self._name} changed its input of shape {tuple(tensor.shape)} in place, so "
                     "it can't be recomputed from it. Change a copy, or don't recompute this module."
@@ -128,20 +129,17 @@ class RepeatableCall:
         )
 
 
-_hooks_on_saved_tensors = torch._C._autograd._top_saved_tensors_default_hooks
-
-
 def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
 def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), version_of(tensor)
 
 
 def _if_unchanged(name: str, packed: tuple[Tensor, int]) -> Tensor:
     tensor, version = packed
-    if tensor._version != version:
+    if version_of(tensor) != version:
         raise ReplayError(
             f"The input of shape {tuple(tensor.shape)} that {name} must be recomputed from has "
             "been changed in place since its forward pass. Change a copy."

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fsdp_mt.torch_compat import UNSAFE_VIEW, TorchDispatchMode, onednn_linear, version_of
 
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
-if torch.backends.mkldnn.is_available():
-    _PRODUCTS.add(torch.ops.mkldnn._linear_pointwise.default)
+if onednn_linear is not None:
+    _PRODUCTS.add(onednn_linear.default)
 
 _Handler = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]  # operator, arguments, its call
 
@@ -34,7 +35,7 @@ class KeptProducts:
             output = compute()
             if operator in _PRODUCTS:
                 results[id(output.untyped_storage())] = [output]
-            elif operator is _aten._unsafe_view.default:  # how matmul restores batch dimensions
+            elif operator is UNSAFE_VIEW:  # how matmul restores batch dimensions
                 results.get(id(args[0].untyped_storage()), []).append(output)
             return output
 
@@ -48,7 +49,7 @@ class KeptProducts:
 
         def look_up(operator: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
             aliases = next(results, None) if operator in _PRODUCTS else None
-            if aliases is None or any(alias._version for alias in aliases):
+            if aliases is None or any(map(version_of, aliases)):
                 return compute()
             return aliases[0].detach()
 

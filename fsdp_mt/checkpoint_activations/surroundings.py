@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_mt.modules import modules_in
+from fsdp_mt.torch_compat import own_buffers, set_own_buffers
 
 
 class Surroundings:
@@ -20,7 +21,7 @@ class Surroundings:
         self._random = self._random_states()
         self._autocast = self._autocast_settings()
         self._modules = [
-            (child, child.training, _clone(child._buffers) if child._buffers else {})
+            (child, child.training, _clone(own_buffers(child)) if own_buffers(child) else {})
             for child in modules_in(module)
         ]
 
@@ -30,13 +31,14 @@ class Surroundings:
         changed = [
             (child, training, buffers)
             for child, training, buffers in self._modules
-            if buffers or child._buffers or child.training != training
+            if buffers or own_buffers(child) or child.training != training
         ]
-        present = [(child, child.training, child._buffers) for child, _, _ in changed]
+        present = [(child, child.training, own_buffers(child)) for child, _, _ in changed]
         random = self._random_states()
         try:
             for child, training, buffers in changed:
-                vars(child).update(training=training, _buffers=_clone(buffers))
+                vars(child)["training"] = training
+                set_own_buffers(child, _clone(buffers))
             self._set_random_states(self._random)
             with contextlib.ExitStack() as stack:
                 for then, now in zip(self._autocast, self._autocast_settings(), strict=True):
@@ -46,7 +48,8 @@ class Surroundings:
         finally:
             self._set_random_states(random)
             for child, training, buffers in present:
-                vars(child).update(training=training, _buffers=buffers)
+                vars(child)["training"] = training
+                set_own_buffers(child, buffers)
 
     def _random_states(self) -> list[Tensor]:
         return [torch.default_generator.get_state()] + [

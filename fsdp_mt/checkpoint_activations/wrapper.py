@@ -8,6 +8,7 @@ from torch import nn
 
 from fsdp_mt.checkpoint_activations.replay import RepeatableCall
 from fsdp_mt.errors import OptionError
+from fsdp_mt.torch_compat import never_compiled
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -73,7 +74,7 @@ class Recomputation:
         return self._recomputed(args, kwargs)
 
     # A torch.compile around the module would reach the first pass, and not its replay.
-    @torch._disable_dynamo
+    @never_compiled
     def _recomputed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = RepeatableCall(self.__wrapped__, self.name, self.selective)
         return call.run(self.module, args, kwargs, self.offload)

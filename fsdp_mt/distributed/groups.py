@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from fsdp_mt.distributed.collectives import SingleProcess
 from fsdp_mt.errors import ShardingError
+from fsdp_mt.torch_compat import timeout_of
 
 
 class Groups(NamedTuple):
@@ -44,5 +45,5 @@ def split_group(group: Any, size: int | None) -> Groups:
 
 
 def _own_group(partition: list[list[int]], like: Any) -> Any:
-    timeout = like._get_backend(like._device_types[0]).options._timeout
+    timeout = timeout_of(like)
     return dist.new_subgroups_by_enumeration(partition, timeout, dist.get_backend(like))[0]

@@ -14,6 +14,7 @@ from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.graphs.graph import Graph
 from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.sharding.tree import Tree
+from fsdp_mt.torch_compat import foreach_norm, foreach_zero_
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class GraphedMicroBatch:
     def begin_update(self) -> None:
         """Call this inside the tree's `update`."""
         self._tree.gather_all()
-        torch._foreach_zero_(self._sums)
+        foreach_zero_(self._sums)
         for gradient, whole in zip(self._gradients, self._sums, strict=True):
             gradient.whole_sum, gradient.used = whole, [False] * len(gradient.used)
         self._is_first = True
@@ -75,7 +76,7 @@ class GraphedMicroBatch:
                     "to check it by. This rank goes on eagerly. Lower --max-tokens."
                 )
             self._weight.fill_(weight)
-            torch._foreach_zero_(self._sums)
+            foreach_zero_(self._sums)
         if not self._is_checked:
             return self._eagerly(batch, labels), False
         for gradient, used in zip(self._gradients, self._used, strict=True):
@@ -124,4 +125,4 @@ class GraphedMicroBatch:
         logger.error(message)
 
     def _norms(self, loss: Tensor) -> list[float]:
-        return torch.stack([loss.abs(), *torch._foreach_norm(self._sums)]).tolist()
+        return torch.stack([loss.abs(), *foreach_norm(self._sums)]).tolist()

@@ -7,6 +7,7 @@ All that is done about it here happens in the worker, so the rank's own memory i
 
 import ctypes
 import gc
+import inspect
 import mmap
 import os
 import sys
@@ -17,8 +18,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import dataloader
+
+from fsdp_mt.torch_compat import tree_leaves
 
 _sources: weakref.WeakKeyDictionary[Any, Callable[[Any], Any]] = weakref.WeakKeyDictionary()
 _forking = threading.local()
@@ -36,7 +38,7 @@ def keep_from_workers(owner: Any, tensors_of: Callable[[Any], Any]) -> None:
 def _before_fork() -> None:
     """fairseq passes no `worker_init_fn`, so a data worker is known by who forks it."""
     _forking.storages = None
-    callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe()))
     if _sources and any(names is vars(dataloader) for names in callers):
         tensors = tree_leaves([find(owner) for owner, find in list(_sources.items())])
         _forking.storages = {each.untyped_storage() for each in tensors if _is_pageable(each)}

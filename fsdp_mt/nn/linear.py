@@ -9,6 +9,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from fsdp_mt.devices import multiplies_natively
+from fsdp_mt.torch_compat import has_hooks, onednn_linear
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,14 +63,13 @@ def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
 
 def _is_customised(layer: nn.Module) -> bool:
     """Whether it has been replaced or hooked, and so must be called."""
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks)
-    return type(layer) is not Linear or any(hooks)
+    return type(layer) is not Linear or has_hooks(layer)
 
 
 def _affine(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`F.linear` without a gradient, and on the CPU without its extra pass for the bias."""
     if x.is_cpu and x.dtype == torch.bfloat16 and x.numel():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return onednn_linear(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 

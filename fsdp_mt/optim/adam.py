@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fsdp_mt.optim import apex
+from fsdp_mt.torch_compat import fused_adamw_
 
 _Tensors = tuple[torch.Tensor, ...]  # a gradient, its weights, and their two moments
 
@@ -71,7 +72,7 @@ class FusedAdam(torch.optim.Optimizer):
             return
         scalar = functools.partial(torch.full, (), dtype=torch.float32, device=params[0].device)
         # torch.optim's function around this kernel would add to a counter for each tensor.
-        torch._fused_adamw_(
+        fused_adamw_(
             *(params, grads, first, second, [], [scalar(step)] * len(params)),
             lr=group["lr"],
             beta1=beta1,

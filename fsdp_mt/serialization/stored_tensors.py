@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fsdp_mt.errors import CheckpointError
+from fsdp_mt.torch_compat import tensor_without_data
 
 Key = tuple[Any, ...]  # the way to a tensor through a state's containers
 
@@ -68,7 +69,7 @@ class StoredTensor(torch.Tensor):
     def __new__(
         cls, extents: Sequence[Extent], shape: Sequence[int], dtype: torch.dtype
     ) -> "StoredTensor":
-        tensor = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+        tensor = tensor_without_data(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor._extents = extents
         return tensor
 

@@ -16,6 +16,7 @@ import torch
 
 from fsdp_mt.errors import CheckpointError, DamagedCheckpointError
 from fsdp_mt.serialization.stored_tensors import Extent, Key, StoredTensor, identify, map_tensors
+from fsdp_mt.torch_compat import offset_in_file
 
 _CHUNK_BYTES = 1 << 20
 _ZIP_START = b"PK\x03\x04"
@@ -102,7 +103,7 @@ def _leave_on_disk(state: Any, path: Path, identity: tuple[int, ...]) -> Any:
     known: dict[Any, torch.Tensor] = {}
 
     def locate(key: Key, meta: torch.Tensor) -> torch.Tensor:
-        start = getattr(meta.untyped_storage(), "_checkpoint_offset", None)
+        start = offset_in_file(meta.untyped_storage())
         if start is None:  # it was saved as a meta tensor
             return meta
         start += meta.storage_offset() * meta.itemsize

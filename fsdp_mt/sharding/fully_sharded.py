@@ -11,7 +11,6 @@ import torch.distributed as dist
 from fairscale.nn.data_parallel import FullyShardedDataParallel as FairscaleFsdp
 from fairscale.nn.data_parallel import TrainingState
 from torch import nn
-from torch.utils._pytree import tree_any_only, tree_map_only
 
 from fsdp_mt import devices
 from fsdp_mt.distributed import collectives
@@ -33,6 +32,7 @@ from fsdp_mt.sharding.runtime import Unit
 from fsdp_mt.sharding.shard_layout import Layout, clean_name
 from fsdp_mt.sharding.states import Event
 from fsdp_mt.sharding.tree import Tree
+from fsdp_mt.torch_compat import tree_any_only, tree_map_only
 
 
 class FullyShardedDataParallel(QuickModes, FairscaleFsdp):

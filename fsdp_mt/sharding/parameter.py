@@ -14,6 +14,7 @@ from fsdp_mt.distributed import collectives
 from fsdp_mt.distributed.groups import Groups
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding.gradient import ShardedGradient
+from fsdp_mt.torch_compat import own_parameters, tensor_without_data, version_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class _NotGathered(torch.Tensor):
     """Has a parameter's shape and type between passes, and refuses to be computed with."""
 
     def __new__(cls, like: torch.Tensor) -> "_NotGathered":
-        return cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        return tensor_without_data(cls, like.shape, dtype=like.dtype, device=like.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded parameter of shape {tuple(self.shape)}>"
@@ -84,7 +85,7 @@ class ShardedParameter:
 
         self._local_sizes = [part.stop - part.start for part in self.ranges]
         self._uses = [
-            (vars(module), name, number)
+            (module, vars(module), name, number)
             for number, piece in enumerate(pieces)
             for module, name in piece.places
         ]
@@ -141,11 +142,11 @@ class ShardedParameter:
         else:
             devices.upload_into(own, self._narrow_master(version))
             self._on_device = own.clone() if keeps_shard else None
-        self._copied = version, self.master._version
+        self._copied = version, version_of(self.master)
         collectives.all_gather(self._full, own, self.group)
 
     def is_up_to_date(self, version: int) -> bool:
-        return self._copied == (version, self.master._version)
+        return self._copied == (version, version_of(self.master))
 
     def forget_copies(self) -> None:
         """For a change that neither kind of version shows."""
@@ -168,13 +169,13 @@ class ShardedParameter:
 
     def bind(self, views: Sequence[torch.Tensor]) -> None:
         """Make the modules compute with these tensors. They shadow any registered parameter."""
-        for attributes, name, number in self._uses:
+        for _, attributes, name, number in self._uses:
             attributes[name] = views[number]
 
     def unbind(self) -> None:
         """Leave the modules their shard if it is theirs alone, or else a tensor without data."""
-        for attributes, name, number in self._uses:
-            if name in attributes["_parameters"]:
+        for module, attributes, name, number in self._uses:
+            if name in own_parameters(module):
                 attributes.pop(name, None)
             else:
                 attributes[name] = self._placeholders[number]

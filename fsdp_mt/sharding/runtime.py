@@ -16,8 +16,9 @@ from torch.autograd.function import once_differentiable
 from fsdp_mt.distributed import collectives
 from fsdp_mt.sharding.parameter import ShardedParameter
 from fsdp_mt.sharding.states import Event, transition
-from fsdp_mt.sharding.tree import Tree, backward_pass, in_backward
+from fsdp_mt.sharding.tree import Tree, in_backward
 from fsdp_mt.snapshot import tensors_in
+from fsdp_mt.torch_compat import backward_pass, base_of
 
 trace = logging.getLogger("fsdp_mt.trace")
 
@@ -286,7 +287,7 @@ def _by_shard(pieces: Sequence[Any], shards: list[ShardedParameter]) -> list[Seq
 
 def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """A view that is changed in place loses its hooks, but its base keeps them."""
-    return tensors + [tensor._base for tensor in tensors if tensor._base is not None]
+    return tensors + [base for base in map(base_of, tensors) if base is not None]
 
 
 class _Unshard(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import nn
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import Slice, flat_part
 from fsdp_mt.sharding.parameter import ShardedParameter
+from fsdp_mt.torch_compat import transient_buffer_names
 
 _WRAPPER_PARTS = {"_fsdp_wrapped_module", "_fpw_module"}
 
@@ -115,7 +116,7 @@ class Layout:
             clean_name(f"{path}.{name}"): buffer
             for path, module in self._model.named_modules(remove_duplicate=False)
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if name not in module._non_persistent_buffers_set
+            if name not in transient_buffer_names(module)
         }
 
     def state_dict(

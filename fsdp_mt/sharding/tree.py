@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Generic, Literal, Protocol, TypeVar
 
 import torch
-from torch.autograd import Variable
 
 from fsdp_mt import devices
 from fsdp_mt.sharding.gradient import HostAddition
 from fsdp_mt.sharding.parameter import ShardedParameter
+from fsdp_mt.torch_compat import backward_pass, call_after_backward
 
 # What stays on the device from one of an update's micro-batches to the next.
 Keeps = Literal["none", "shards", "whole"]
-
-backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside of one
 
 _ADDITIONS_IN_FLIGHT = 2  # each holds a pinned buffer, and the host waits for the oldest
 
@@ -142,7 +140,7 @@ class Tree(Generic[UnitT]):
         """Have `finish_backward` run when autograd is done. Any unit may be the first to ask."""
         if not self._backward_is_open:
             self._backward_is_open = True
-            Variable._execution_engine.queue_callback(self.finish_backward)
+            call_after_backward(self.finish_backward)
 
     def finish_backward(self) -> None:
         """Afterwards the gradients are ready for the optimizer, unless `is_accumulating`."""
