@@ -75,6 +75,12 @@ class SideStream:
         return torch.cuda.current_stream(self._index)
 
 
+@functools.cache
+def activation_stream(device: torch.device) -> SideStream:
+    """The device's one stream for offloaded activations. Each would cache memory of its own."""
+    return SideStream(device)
+
+
 def keep_for_current_stream(tensor: torch.Tensor) -> None:
     """Keep the allocator from reusing another stream's memory while this one may still read it."""
     if tensor.is_cuda:

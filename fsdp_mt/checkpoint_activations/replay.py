@@ -46,7 +46,7 @@ class RepeatableCall:
         self._arguments, inputs = Arguments.take(args, kwargs)
         self._surroundings = Surroundings(module, inputs)
         versions = [version_of(tensor) for tensor in inputs]
-        host = HostInputs() if offload else None
+        host = HostInputs(inputs) if offload else None
         # An outer recomputed module, like any other hooks on saved tensors, gets the inputs too.
         hooks: Any = (host.pack, host.unpack) if host else current_saved_tensor_hooks()
         self._unpack_input: Callable[[Any], Tensor]
@@ -62,6 +62,8 @@ class RepeatableCall:
         finally:
             if host:
                 host.finish()
+        if host:
+            host.note_output(output)
         for tensor, version in zip(inputs, versions, strict=True):
             if version_of(tensor) != version:
                 raise ReplayError(
