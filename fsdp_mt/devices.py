@@ -121,7 +121,7 @@ def synchronize(device: torch.device) -> None:
 
 @functools.cache
 def multiplies_natively(device_type: str, dtype: torch.dtype) -> bool:
-    """Whether matrix products in this type are worth running as they are.
+    """Whether matmuls in this type are worth running as they are.
 
     Without bf16 units, torch's CPU kernels for 16-bit types are 4 to 70 times slower than fp32's.
     """
@@ -131,7 +131,7 @@ def multiplies_natively(device_type: str, dtype: torch.dtype) -> bool:
 
 
 def limit_kernel_caches() -> None:
-    """Prepare for batches of ever new shapes. Call this before the first matrix product.
+    """Prepare for batches of ever new shapes. Call this before the first matmul.
 
     oneDNN compiles a kernel of half a megabyte for each shape, and two caches keep the last 1,024.
     Batches rarely repeat a shape, so only the layers of one batch gain from them. cuDNN's attention

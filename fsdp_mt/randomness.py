@@ -47,7 +47,7 @@ def seed_micro_batch(key: tuple[int, ...], gpus: Sequence[torch.device]) -> None
 
 @contextlib.contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Within this, torch takes kernels that repeat their bits, and refuses where it has none."""
+    """Within this, torch takes kernels that are bitwise reproducible, or raises an error."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     settings: Any = torch.utils.deterministic
     before = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from fsdp_mt.checkpoint_activations.offload import HostInputs
-from fsdp_mt.checkpoint_activations.selective import KeptProducts
+from fsdp_mt.checkpoint_activations.selective import KeptMatmuls
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.errors import ReplayError
 from fsdp_mt.snapshot import Arguments
@@ -37,7 +37,7 @@ class RepeatableCall:
     def __init__(self, forward: Callable[..., Any], name: str, selective: bool) -> None:
         self._forward = forward
         self._name = name
-        self._products = KeptProducts() if selective else None
+        self._matmuls = KeptMatmuls() if selective else None
         self._saved: list[tuple[weakref.ref[_Slot], torch.Size, torch.dtype]] = []
 
     def run(
@@ -55,9 +55,9 @@ class RepeatableCall:
             functools.partial(_if_unchanged, self._name),
         )
         self._inputs = [(pack(tensor), tensor.requires_grad) for tensor in inputs]
-        products = self._products.record() if self._products else _NOTHING
+        matmuls = self._matmuls.record() if self._matmuls else _NOTHING
         try:
-            with saved_tensors_hooks(self._drop, self._fetch), products:
+            with saved_tensors_hooks(self._drop, self._fetch), matmuls:
                 output = self._forward(*args, **kwargs)
         finally:
             if host:
@@ -109,13 +109,13 @@ class RepeatableCall:
                 raise _HasAll
             return tensor
 
-        products = self._products.reuse() if self._products else _NOTHING
+        matmuls = self._matmuls.reuse() if self._matmuls else _NOTHING
         try:
             with (
                 self._surroundings.as_they_were(),
                 torch.enable_grad(),
                 saved_tensors_hooks(fill, _same),
-                products,
+                matmuls,
             ):
                 self._forward(*args, **kwargs)
         except _HasAll:

@@ -1,4 +1,4 @@
-"""The selective policy: matrix products are kept, and only the cheap operations are replayed.
+"""The selective policy: the results of matmuls are kept, and the rest is replayed.
 
 torch's own selective checkpoint fails when a kept result is later changed in place, as fairseq's
 attention does with its queries, and on a second backward pass. Here such a result is recomputed.
@@ -13,15 +13,15 @@ import torch
 from fsdp_mt.torch_compat import UNSAFE_VIEW, TorchDispatchMode, onednn_linear, version_of
 
 _aten = torch.ops.aten
-_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_MATMULS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
 if onednn_linear is not None:
-    _PRODUCTS.add(onednn_linear.default)
+    _MATMULS.add(onednn_linear.default)
 
 _Handler = Callable[[Any, tuple[Any, ...], Callable[[], Any]], Any]  # operator, arguments, its call
 
 
-class KeptProducts:
-    """The results of one forward pass's matrix products, in order."""
+class KeptMatmuls:
+    """The results of one forward pass's matmuls, in order."""
 
     def __init__(self) -> None:
         # Each result, and the aliases of it that count their changes separately.
@@ -33,7 +33,7 @@ class KeptProducts:
 
         def keep(operator: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
             output = compute()
-            if operator in _PRODUCTS:
+            if operator in _MATMULS:
                 results[id(output.untyped_storage())] = [output]
             elif operator is UNSAFE_VIEW:  # how matmul restores batch dimensions
                 results.get(id(args[0].untyped_storage()), []).append(output)
@@ -48,7 +48,7 @@ class KeptProducts:
         results = iter(self._results)
 
         def look_up(operator: Any, args: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
-            aliases = next(results, None) if operator in _PRODUCTS else None
+            aliases = next(results, None) if operator in _MATMULS else None
             if aliases is None or any(map(version_of, aliases)):
                 return compute()
             return aliases[0].detach()

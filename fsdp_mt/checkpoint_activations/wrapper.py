@@ -28,7 +28,7 @@ def checkpoint_wrapper(
 
     Args:
         offload_to_cpu: keep the inputs, which the replay starts from, in host memory.
-        policy: "all" recomputes everything; "selective" keeps the results of matrix products.
+        policy: "all" recomputes everything; "selective" keeps the results of matmuls.
         name: what errors call the module. The default is its class's name.
     """
     if policy not in ("all", "selective"):

@@ -17,7 +17,7 @@ _TOLERANCE = 1e-3  # in a log-probability. Rounding in fp32 gives about 1e-5
 
 
 class Sample(NamedTuple):
-    """A sentence, its translation, and the source model's opinion of that."""
+    """A sentence, its translation, and the trained model's log-probabilities for that."""
 
     pair: Pair
     text: str
@@ -27,12 +27,12 @@ class Sample(NamedTuple):
 
 
 class ModelWriter(abc.ABC):
-    """The writer for one library."""
+    """Writes a trained model, its `source`, in the format of one library."""
 
     caveat = ""  # what can make the library compute a sound folder badly
 
-    def __init__(self, source: TrainedModel) -> None:
-        self.source = source
+    def __init__(self, model: TrainedModel) -> None:
+        self.source = model
 
     def obstacles(self) -> Iterator[str]:
         """Each reason why the library can't express the model, as a sentence."""
@@ -54,15 +54,15 @@ class ModelWriter(abc.ABC):
 
 
 @torch.no_grad()
-def check(target: ModelWriter, folder: Path, samples: Sequence[Sample]) -> str:
-    """Refuse a folder that doesn't compute what the source does. Returns the differences."""
-    errors = torch.cat([each.abs().flatten() for each in target.errors(folder, samples)])
+def check(writer: ModelWriter, folder: Path, samples: Sequence[Sample]) -> str:
+    """Refuse a folder that doesn't compute what the model does. Returns the differences."""
+    errors = torch.cat([each.abs().flatten() for each in writer.errors(folder, samples)])
     found = (
         f"on {len(samples)} sentences: log-probabilities differ from the source model's by "
         f"{errors.mean():.1e} on average, and by {errors.max():.1e} at most."
     )
-    if not target.accepts(errors):
-        refusal = f"Nothing was written, as the export failed its check {found}\n{target.caveat}"
+    if not writer.accepts(errors):
+        refusal = f"Nothing was written, as the export failed its check {found}\n{writer.caveat}"
         raise ExportError(refusal.strip())
     return found
 

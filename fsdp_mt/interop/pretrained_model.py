@@ -18,7 +18,7 @@ class PretrainedModel:
     target_symbols: list[str]
     subword_model: bytes | None
     settings: dict[str, Any]  # `langs`, and those language settings that aren't the defaults
-    directions: list[str]  # empty if the source doesn't say
+    directions: list[str]  # empty if its files don't say
     hf_tokenizer: str | None = None
 
 

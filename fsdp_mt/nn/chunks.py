@@ -5,5 +5,5 @@ BLOCK = {"cpu": 2**19, "cuda": 2**26}
 
 
 def loss_chunk_tokens(vocabulary: int, on_gpu: bool) -> int:
-    """Enough for the products to run at full speed, and on a GPU to outlast their launches."""
+    """Enough for the matmuls to run at full speed, and on a GPU to outlast their launches."""
     return max(1024, 2**19 // vocabulary * 256) if on_gpu else 256

@@ -1,7 +1,7 @@
 """Dropout with its residual, which can leave its mask for backward to draw again.
 
 That saves memory, and also time under recomputation. A replay stops at the last tensor that
-backward needs, so it then leaves out a layer's last matrix product.
+backward needs, so it then leaves out a layer's last matmul.
 """
 
 from typing import Any

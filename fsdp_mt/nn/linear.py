@@ -1,4 +1,4 @@
-"""Linear layers: several in one product, and fast in 16 bits on CPUs without units for them too."""
+"""Linear layers: several in one matmul, and fast in 16 bits on CPUs without units for them too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -43,14 +43,14 @@ class Linear(nn.Linear):
 
 
 class LastLinear(nn.Linear):
-    """For a layer's end. torch's own product saves its operands first, so a replay can skip it."""
+    """For a layer's end. torch's own matmul saves its operands first, so a replay can skip it."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.weight, self.bias)
 
 
 def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
-    """The outputs of several layers with biases, side by side, from one product."""
+    """The outputs of several layers with biases, side by side, from one matmul."""
     if len(layers) == 1:
         return layers[0](x)
     if any(map(_is_customised, layers)) or torch.is_autocast_enabled(x.device.type):

@@ -126,12 +126,12 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
                     likeliest.append(block.argmax(dim=1))
                 scores.append(score(block, words, shares, scale))
             if features_grad is not None:
-                torch.mul(_product(logits, weight), counted[rows, None], out=features_grad[rows])
+                torch.mul(_matmul(logits, weight), counted[rows, None], out=features_grad[rows])
             if weight_grad is not None and logits.dtype == exact:
                 weight_grad.addmm_(logits.T, features[rows])
             elif weight_grad is not None:
                 for block, grad in _blocks(weight_grad, logits.T):
-                    block += _product(grad, features[rows])
+                    block += _matmul(grad, features[rows])
 
         ctx.save_for_backward(
             features_grad, None if weight_grad is None else weight_grad[:vocabulary]
@@ -174,8 +174,8 @@ def _scaled(matrix: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> t
     return scaled
 
 
-def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """A matrix product that isn't rounded to 16 bits, where the device offers that."""
+def _matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A matmul that isn't rounded to 16 bits, where the device offers that."""
     if left.is_cuda and left.itemsize == 2:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left @ right

@@ -85,9 +85,9 @@ def _activations(model: Model, run: Settings) -> tuple[float, float, float]:
     for stack in model.stacks:
         whole, recomputed = saved_by_layer(model, stack, run), run.recomputed(stack.layers)
         scores = 0 if run.on_gpu else stack.heads * run.keys
-        products = stack.attentions * (5 * stack.width + scores) + stack.hidden + stack.width
+        matmuls = stack.attentions * (5 * stack.width + scores) + stack.hidden + stack.width
         kept += (stack.layers - recomputed) * whole + 3 * stack.width  # with the embedding's
-        kept += recomputed * products * (run.policy == "selective")
+        kept += recomputed * matmuls * (run.policy == "selective")
         kept += recomputed * stack.width * (not run.offload_activations)
         offloaded += recomputed * stack.width * run.offload_activations
         gradients = (2 + 2 * run.widens) * stack.hidden + 4 * stack.width

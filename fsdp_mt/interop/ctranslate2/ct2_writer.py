@@ -47,12 +47,12 @@ def translate(lines, source="{source}", target="{target}", beam={beam}):
 
 
 class Ct2Writer(ModelWriter):
-    def __init__(self, source: TrainedModel, int8: bool) -> None:
-        super().__init__(source)
+    def __init__(self, model: TrainedModel, int8: bool) -> None:
+        super().__init__(model)
         self._int8 = int8
         self.caveat = _INT8_CAVEAT if int8 else ""
         # Any other first input depends on the direction, and so must come with each request.
-        self._given = 1 if source.framing.start[0] == EOS else 0
+        self._given = 1 if model.framing.start[0] == EOS else 0
 
     def obstacles(self) -> Iterator[str]:
         yield from self.source.fairseq_only_parts()
@@ -60,22 +60,22 @@ class Ct2Writer(ModelWriter):
             yield f"CTranslate2 has no activation like {self.source.options['activation_fn']}."
 
     def write(self, folder: Path) -> None:
-        source = self.source
+        model = self.source
         spec = specs.TransformerSpec(
             self._stack("encoder", specs.TransformerEncoderSpec),
             self._stack("decoder", specs.TransformerDecoderSpec),
         )
-        spec.encoder.embeddings[0].weight = source.weights["encoder.embed_tokens.weight"]
-        spec.decoder.embeddings.weight = source.weights["decoder.embed_tokens.weight"]
-        spec.decoder.projection.weight = source.weights["decoder.output_projection.weight"]
-        spec.register_source_vocabulary(source.source_symbols)
-        spec.register_target_vocabulary(source.target_symbols)
+        spec.encoder.embeddings[0].weight = model.weights["encoder.embed_tokens.weight"]
+        spec.decoder.embeddings.weight = model.weights["decoder.embed_tokens.weight"]
+        spec.decoder.projection.weight = model.weights["decoder.output_projection.weight"]
+        spec.register_source_vocabulary(model.source_symbols)
+        spec.register_target_vocabulary(model.target_symbols)
         spec.config.decoder_start_token = EOS if self._given else None
         spec.validate()
-        spec.optimize("int8" if self._int8 else None)  # which scales the source's weights in place
+        spec.optimize("int8" if self._int8 else None)  # which scales the model's weights in place
         spec.save(str(folder))
-        if source.subwords:
-            (folder / SUBWORD_FILE).write_bytes(source.subwords.model)
+        if model.subwords:
+            (folder / SUBWORD_FILE).write_bytes(model.subwords.model)
 
     def _stack(self, side: str, spec_class: Any) -> Any:
         options = self.source.options
@@ -117,10 +117,10 @@ class Ct2Writer(ModelWriter):
         spec.gamma, spec.beta = (self.source.weights[f"{name}.{x}"] for x in ("weight", "bias"))
 
     def instructions(self) -> str:
-        source, framing = self.source, self.source.framing
+        model, framing = self.source, self.source.framing
         fields = {"imports": "import ctranslate2", "subwords": "", "join": '" ".join'}
         pieces, options, text = "*line.split()", "**search", ""
-        if source.subwords:
+        if model.subwords:
             pieces, fields["join"] = "*subwords.encode(line, out_type=str)", "subwords.decode"
             fields["imports"] += "\nimport sentencepiece"
             fields["subwords"] = (
@@ -132,10 +132,10 @@ class Ct2Writer(ModelWriter):
             text = f"[{len(forced)}:]"
         return _INSTRUCTIONS.format(
             **fields,
-            **source.pairs[0]._asdict(),
-            pairs=source.trained_on,
+            **model.pairs[0]._asdict(),
+            pairs=model.trained_on,
             beam=BEAM,
-            longest=len(source.positions["decoder"]) - 1,
+            longest=len(model.positions["decoder"]) - 1,
             framed=", ".join([*map(as_code, framing.before), pieces, *map(as_code, framing.after)]),
             options=options,
             text=text,
@@ -144,11 +144,11 @@ class Ct2Writer(ModelWriter):
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[Tensor]:
         """Of the translation's own tokens, as CTranslate2 tells no others."""
-        source, translator = self.source, ctranslate2.Translator(str(folder))
+        model, translator = self.source, ctranslate2.Translator(str(folder))
         for sample in samples:
-            framing = source.framing.of(sample.pair)
-            text = [*framing.before, *source.split(sample.text), *framing.after]
-            target = [source.target_symbols[number] for number in sample.target[self._given :]]
+            framing = model.framing.of(sample.pair)
+            text = [*framing.before, *model.split(sample.text), *framing.after]
+            target = [model.target_symbols[number] for number in sample.target[self._given :]]
             (found,) = translator.score_batch([text], [target])
             chosen = torch.tensor([*sample.target[1:], SPECIALS.index(EOS)])
             yield torch.tensor(found.log_probs) - sample.log_probs.gather(1, chosen[:, None])[:, 0]

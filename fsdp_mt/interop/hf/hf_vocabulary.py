@@ -29,16 +29,16 @@ _MASK = "<mask>"
 
 
 class HfVocabulary:
-    def __init__(self, source: TrainedModel) -> None:
-        self._source = source
-        self._pieces = Pieces(source.subwords) if source.subwords else None
+    def __init__(self, model: TrainedModel) -> None:
+        self._model = model
+        self._pieces = Pieces(model.subwords) if model.subwords else None
         self._class = self._choose_class()
-        self._tokens, self.framing = dict(source.language_tokens), source.framing
+        self._tokens, self.framing = dict(model.language_tokens), model.framing
         if self._class in _BARE:
             self._tokens = {code: code for code in self._tokens}
             self.framing = Framing(*([each.strip("_[]") for each in part] for part in self.framing))
-        spelling = {source.language_tokens[code]: token for code, token in self._tokens.items()}
-        self.symbols = [spelling.get(symbol, symbol) for symbol in source.source_symbols]
+        spelling = {model.language_tokens[code]: token for code, token in self._tokens.items()}
+        self.symbols = [spelling.get(symbol, symbol) for symbol in model.source_symbols]
 
     @property
     def has_src_lang(self) -> bool:
@@ -57,7 +57,7 @@ class HfVocabulary:
         )
 
     def obstacles(self) -> Iterator[str]:
-        if self._source.source_symbols != self._source.target_symbols:
+        if self._model.source_symbols != self._model.target_symbols:
             yield "Its source and target vocabularies differ, and M2M100 and mBART have one."
         if self._pieces:
             yield from self._pieces.obstacles()
@@ -68,37 +68,37 @@ class HfVocabulary:
             )
 
     def _choose_class(self) -> str:
-        source, pieces = self._source, self._pieces
-        name = (source.task_state.get("hf_tokenizer") or "").removesuffix("Fast")
-        framing = [[each.strip("_[]") for each in part] for part in source.framing[:2]]
+        model, pieces = self._model, self._pieces
+        name = (model.task_state.get("hf_tokenizer") or "").removesuffix("Fast")
+        framing = [[each.strip("_[]") for each in part] for part in model.framing[:2]]
         is_last = name == "MBartTokenizer"
         is_usual = framing == ([[], [EOS, "{source}"]] if is_last else [["{source}"], [EOS]])
         if not pieces:
             return _GENERAL
         if name == _M2M and is_usual and self._m2m_languages():
             return name
-        if not pieces.are_among(source.source_symbols):
+        if not pieces.are_among(model.source_symbols):
             return _MARIAN
-        is_whole = is_usual and not pieces.bytes and _MASK in source.source_symbols
+        is_whole = is_usual and not pieces.bytes and _MASK in model.source_symbols
         return name if is_whole and _BARE.get(name) == pieces.kind else _GENERAL
 
     def _m2m_languages(self) -> str | None:
         """The name of the fixed list whose tokens end the vocabulary, but for unused rows."""
-        tokens = list(self._source.language_tokens.values())
-        used = [each for each in self._source.source_symbols if not each.startswith("madeupword")]
+        tokens = list(self._model.language_tokens.values())
+        used = [each for each in self._model.source_symbols if not each.startswith("madeupword")]
         for name, codes in FAIRSEQ_LANGUAGE_CODES.items():
             if tokens == used[-len(codes) :] == [f"__{code}__" for code in codes]:
                 return name
         return None
 
     def write(self, folder: Path) -> None:
-        source, pair = self._source, self._source.pairs[0]
+        model, pair = self._model, self._model.pairs[0]
         config: dict[str, Any] = {
-            "model_max_length": source.options["max_source_positions"],
+            "model_max_length": model.options["max_source_positions"],
             "clean_up_tokenization_spaces": False,
         }
-        if source.subwords:
-            (folder / SUBWORD_FILE).write_bytes(source.subwords.model)
+        if model.subwords:
+            (folder / SUBWORD_FILE).write_bytes(model.subwords.model)
         if self.has_src_lang:
             config["src_lang"] = pair.source
         if self._class == _M2M:
@@ -121,10 +121,10 @@ class HfVocabulary:
             **{"bos_token": BOS, "pad_token": PAD, "eos_token": EOS, "unk_token": UNK},
         }
         if not self.has_src_lang:  # what `fsdp-mt import` can't ask this class
-            settings = source.task_state["language_settings"]
+            settings = model.task_state["language_settings"]
             config["fsdp_mt"] = {
                 "language_settings": settings,
-                "directions": [str(each) for each in source.pairs],
+                "directions": [str(each) for each in model.pairs],
             }
         _write_json(folder / "tokenizer_config.json", config)
 

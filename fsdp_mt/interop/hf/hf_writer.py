@@ -38,9 +38,9 @@ def translate(lines, source="{source}", target="{target}", beam={beam}):
 
 
 class HfWriter(ModelWriter):
-    def __init__(self, source: TrainedModel) -> None:
-        super().__init__(source)
-        self._vocabulary = HfVocabulary(source)
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__(model)
+        self._vocabulary = HfVocabulary(model)
 
     def obstacles(self) -> Iterator[str]:
         yield from hf_layout.obstacles(self.source.options)
@@ -50,14 +50,14 @@ class HfWriter(ModelWriter):
         yield from self._vocabulary.obstacles()
 
     def write(self, folder: Path) -> None:
-        source, search = self.source, self._search()
-        config = hf_layout.to_hf_config(source.options, len(source.target_symbols))
+        model, search = self.source, self._search()
+        config = hf_layout.to_hf_config(model.options, len(model.target_symbols))
         start = search.get("decoder_start_token_id")
         transformers.AutoConfig.for_model(
             **config, decoder_start_token_id=start, dtype="float32"
         ).save_pretrained(folder)
         transformers.GenerationConfig(**search).save_pretrained(folder)
-        weights = hf_layout.to_hf_file(source.weights, config)
+        weights = hf_layout.to_hf_file(model.weights, config)
         safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / "model.safetensors")  # which was private
         self._vocabulary.write(folder)
@@ -104,7 +104,7 @@ class HfWriter(ModelWriter):
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[Tensor]:
         transformers.logging.disable_progress_bar()
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+        exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
         for sample in samples:
             tokens = self._vocabulary.encode(tokenizer, sample.text, sample.pair)
             if not self._vocabulary.are_alike(tokens, sample.source):
@@ -113,5 +113,5 @@ class HfWriter(ModelWriter):
                     f"the ids {tokens}, and from the source model {sample.source}."
                 )
             source, target = torch.tensor([sample.source]), torch.tensor([sample.target])
-            logits = model(input_ids=source, decoder_input_ids=target).logits
+            logits = exported(input_ids=source, decoder_input_ids=target).logits
             yield logits[0].log_softmax(-1) - sample.log_probs
