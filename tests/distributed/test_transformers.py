@@ -10,8 +10,9 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.sharding import FullyShardedDataParallel
-from tests.support.compare import relative_error
-from tests.test_sharding import whole_gradients
+from fsdp_mt.torch_compat import backward_pass
+from tests.compare import relative_error
+from tests.support.nets import whole_gradients
 
 DECODER = {
     "vocab_size": 40,
@@ -82,7 +83,7 @@ def gradients_and_cache(name, shard, recompute, in_two_parts):
     not_replayed = {layer.self_attn for layers in stacks for layer in layers}
 
     def note_replay(attention, args):
-        if torch._C._current_graph_task_id() != -1:
+        if backward_pass() != -1:
             not_replayed.discard(attention)
 
     for layer in (layer for layers in stacks for layer in layers):
