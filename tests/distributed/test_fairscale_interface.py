@@ -7,7 +7,6 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from tests.ranks import rank_and_size
 from tests.support.nets import (
     Net,
     inputs,
@@ -16,6 +15,7 @@ from tests.support.nets import (
     straight,
     two_forwards_then_two_backwards,
 )
+from tests.support.ranks import rank_and_size
 
 
 def use_fairscales_interface(**options):

@@ -6,7 +6,7 @@ import pytest
 
 from fsdp_mt.distributed import collectives
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
-from tests.mixes import units_of
+from tests.support.mixes import units_of
 from tests.support.nets import ORDERS, Net, inputs, sharded_net
 from tests.support.traces import tracing
 

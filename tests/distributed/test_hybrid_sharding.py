@@ -10,11 +10,11 @@ from torch import nn
 
 from fsdp_mt.distributed import collectives
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
-from tests import mixes
-from tests.compare import relative_error
-from tests.mixes import Mix
-from tests.runs import refusal
+from tests.support import mixes
+from tests.support.compare import relative_error
+from tests.support.mixes import Mix
 from tests.support.nets import Net, inputs, repeated, sharded_net, straight, whole_gradients
+from tests.support.runs import refusal
 
 
 def two_passes(net, rank, deferred):

@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.torch_compat import backward_pass
-from tests.compare import relative_error
-from tests.ranks import rank_and_size
+from tests.support.compare import relative_error
 from tests.support.nets import Block, inputs, whole_gradients
+from tests.support.ranks import rank_and_size
 from tests.support.traces import tracing
 
 GATHER, SCATTER = "all-gather of 41 elements a rank", "reduce-scatter of 82 elements"

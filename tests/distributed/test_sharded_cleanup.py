@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from tests import mixes
-from tests.compare import relative_error
-from tests.mixes import Mix
+from tests.support import mixes
+from tests.support.compare import relative_error
+from tests.support.mixes import Mix
 from tests.support.traces import tracing
 
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from tests.compare import relative_error
-from tests.mixes import units_of
-from tests.ranks import rank_and_size
+from tests.support.compare import relative_error
+from tests.support.mixes import units_of
 from tests.support.nets import (
     ORDERS,
     inputs,
@@ -18,6 +17,7 @@ from tests.support.nets import (
     two_forwards_then_two_backwards,
     whole_gradients,
 )
+from tests.support.ranks import rank_and_size
 
 
 def through_an_argument(net, x):

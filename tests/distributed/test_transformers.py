@@ -11,7 +11,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 from fsdp_mt.sharding import FullyShardedDataParallel
 from fsdp_mt.torch_compat import backward_pass
-from tests.compare import relative_error
+from tests.support.compare import relative_error
 from tests.support.nets import whole_gradients
 
 DECODER = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fsdp_mt_cli.diagnosis import probe_runner
-from tests.commands import last_line, run
+from tests.support.commands import last_line, run
 from tests.support.fake_packages import put
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.compare import assert_same_bits, assert_same_updates, load
-from tests.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
-from tests.test_resume import resave
+from tests.support.checkpoints import resave
+from tests.support.compare import assert_same_bits, assert_same_updates, load
+from tests.support.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
 
 HYBRID = "--shard-group-size 2"
 

@@ -1,7 +1,7 @@
 """`fsdp-mt prepare` in processes of its own."""
 
 from fsdp_mt.corpus.preparation import pair_batches
-from tests.commands import run
+from tests.support.commands import run
 from tests.support.data_folders import contents, prepare
 
 

@@ -10,7 +10,7 @@ import math
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.scoring.references import find_references, read_sides
 from fsdp_mt_cli.main import main
-from tests.commands import REPO, run
+from tests.support.commands import REPO, run
 
 DATA = REPO / "tests/fixtures/data_format_1"
 ENGLISH, GERMAN = ["a cat sat", "the dog"], ["eine Katze saß", "der Hund"]

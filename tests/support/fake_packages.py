@@ -2,7 +2,7 @@
 
 import os
 
-from tests.commands import REPO
+from tests.support.commands import REPO
 
 
 def put(folder, files):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.compare import relative_error
+from tests.support.compare import relative_error
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BOUNDS = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

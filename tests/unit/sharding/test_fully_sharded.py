@@ -10,7 +10,7 @@ from torch import nn
 
 from fsdp_mt.errors import ShardingError
 from fsdp_mt.sharding import FullyShardedDataParallel as Fsdp
-from tests.compare import relative_error
+from tests.support.compare import relative_error
 from tests.support.nets import Block, Net, inputs, sharded_net, whole_gradients
 
 
