@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from fairseq_plugins.config.modes import stock_only_feature
 from fairseq_plugins.config.settings import RunSettings
-from fairseq_plugins.launch.stopping import StopOnSignal
+from fairseq_plugins.launch.signals import StopOnSignal
 from fairseq_plugins.training.model_setup import finish_model
 from fairseq_plugins.training.monitors import monitors_for
 from fairseq_plugins.training.persistence.resumable import ResumableTrainer

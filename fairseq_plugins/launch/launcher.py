@@ -17,9 +17,9 @@ from torch.multiprocessing.spawn import ProcessException
 
 from fairseq_plugins.config.modes import stock_only_feature
 from fairseq_plugins.config.nodes import as_dict, config_with, set_option
+from fairseq_plugins.config.pipeline_options import PipelineSettings
 from fairseq_plugins.config.settings import LaunchSettings
 from fairseq_plugins.launch import signals, slurm
-from fairseq_plugins.launch.pipeline_devices import count_pipelines
 from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.launch.rank_process import distributed_main
 from fairseq_plugins.launch.training_run import run_training
@@ -129,7 +129,7 @@ def _spawn_ranks(
     count = options.distributed_world_size
     if settings.uses_cuda:
         pipeline = settings.pipeline
-        room = count_pipelines(options, pipeline) if pipeline else torch.cuda.device_count()
+        room = _count_pipelines(options, pipeline) if pipeline else torch.cuda.device_count()
         count = min(options.distributed_world_size, room)
     elif cpu_ranks:
         count = cpu_ranks
@@ -151,3 +151,21 @@ def _spawn_ranks(
         # When one fails, the others get SIGTERM, which they only note, and soon SIGKILL.
         while not ranks.join(grace_period=1):
             pass
+
+
+def _count_pipelines(given: DictConfig, pipeline: PipelineSettings) -> int:
+    """Where fairseq spawns ranks on GPUs, its world size and first rank count GPUs.
+
+    This makes them count pipelines in `given`, the `distributed_training` node, and returns the
+    number of pipelines that this machine has room for.
+    """
+    width, size, gpus = pipeline.width, given.distributed_world_size, torch.cuda.device_count()
+    if size % width or given.distributed_rank % width or (size > gpus and gpus % width):
+        raise OptionError(
+            f"Each pipeline takes {width} GPUs, which must divide --distributed-world-size "
+            f"({size}), --distributed-rank ({given.distributed_rank}) and, on several machines, "
+            f"the GPUs of each ({gpus}). Set the world size to the number of GPUs to use."
+        )
+    given.distributed_world_size //= width
+    given.distributed_rank //= width
+    return gpus // width

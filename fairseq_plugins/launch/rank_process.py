@@ -13,10 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from fairseq.distributed import utils as stock
+from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.process_state import forget_global_group, set_global_group
+from fairseq_plugins.config.pipeline_options import PipelineSettings
 from fairseq_plugins.config.settings import LaunchSettings
-from fairseq_plugins.launch.pipeline_devices import take_devices
 from fairseq_plugins.launch.trust import bind_trust
 from fsdp_mt.errors import FsdpMtError, OptionError, describe
 
@@ -24,7 +25,7 @@ _stock_distributed_main = stock.distributed_main
 
 
 def distributed_main(
-    index: int, main: Callable[..., Any], cfg: Any, kwargs: dict[str, Any]
+    index: int, main: Callable[..., Any], cfg: DictConfig, kwargs: dict[str, Any]
 ) -> None:
     """A rank's whole life. Unpickling this function is what loads the plugin in a spawned rank."""
     cause_file: Path | None = kwargs.pop("cause_file", None)
@@ -36,7 +37,7 @@ def distributed_main(
     options, settings = cfg.distributed_training, LaunchSettings.read(cfg)
     bind_trust(settings.trusts_checkpoints)
 
-    def run(cfg: Any, **kwargs: Any) -> None:
+    def run(cfg: DictConfig, **kwargs: Any) -> None:
         if dist.is_initialized():
             with _threads_that_wait_their_turn():
                 group = dist.new_group(timeout=datetime.timedelta(seconds=settings.timeout))
@@ -65,6 +66,17 @@ def distributed_main(
     if dist.is_initialized():
         forget_global_group()
         dist.destroy_process_group()
+
+
+def take_devices(pipeline: PipelineSettings, number: int, on_gpu: bool) -> int:
+    """The `device_id` of the rank that runs this machine's n-th pipeline."""
+    needed = (number + 1) * pipeline.width
+    if on_gpu and needed > torch.cuda.device_count():
+        raise OptionError(
+            f"{number + 1} pipelines need {needed} GPUs, but this machine has "
+            f"{torch.cuda.device_count()}. Start one process for each pipeline, not for each GPU."
+        )
+    return pipeline.home(number)
 
 
 @contextlib.contextmanager

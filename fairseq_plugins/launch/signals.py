@@ -1,14 +1,23 @@
 """SIGTERM and SIGUSR1, with which schedulers tell any or all of a job's processes to end."""
 
 import contextlib
+import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
+
+from fairseq_plugins.training.callback import Callback
+from fairseq_plugins.training.persistence.resumable import ResumableTrainer
+
+logger = logging.getLogger(__name__)
 
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 
+# Signals come to a process, and not to any object in it.
 _is_catching = False
 _was_signalled = False
 _count = 0
@@ -19,8 +28,39 @@ class Stop(BaseException):
     """Ends a run that was signalled, and has saved."""
 
 
-def was_signalled() -> bool:
-    return _was_signalled
+class StopOnSignal(Callback):
+    """Has all ranks finish the update, save and stop, once one of them has been signalled."""
+
+    def __init__(self, trainer: ResumableTrainer) -> None:
+        self._trainer = trainer
+        self._was_signalled = False  # on any rank
+        self._save: Callable[[], None] | None = None
+
+    def numbers_to_sum(self) -> Sequence[float]:
+        return [_was_signalled]
+
+    def receive_sums(self, sums: np.ndarray) -> None:
+        self._was_signalled = bool(sums[0])
+
+    def after_update(self) -> None:
+        if self._was_signalled:
+            # The loop may yet validate and save as it would have, but the time may not be enough.
+            updates = self._trainer.get_num_updates()
+            logger.info("A signal has come: saving and stopping after %d updates.", updates)
+            self._save = self._trainer.checkpointer.saver_for_interruption()
+            self._save()
+
+    def before_update(self) -> None:
+        self._stop_if_saved()
+
+    def before_loading_epoch(self) -> None:
+        self._stop_if_saved()
+
+    def _stop_if_saved(self) -> None:
+        if self._save:
+            if self._trainer.checkpointer.has_unsaved_validation:
+                self._save()  # as patience and the scheduler have counted that validation
+            raise Stop
 
 
 def count() -> int:

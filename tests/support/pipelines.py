@@ -73,7 +73,7 @@ def build_trainer(case, flags):
     from fairseq import trainer
 
     from fairseq_plugins.config.settings import LaunchSettings
-    from fairseq_plugins.launch.pipeline_devices import take_devices
+    from fairseq_plugins.launch.rank_process import take_devices
 
     launch = LaunchSettings.read(cfg)
     if launch.pipeline:
