@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tabulate import tabulate
-
 from fsdp_mt_cli.arguments import add_model_and_beam
 
 if TYPE_CHECKING:
@@ -62,6 +60,8 @@ def run(args: argparse.Namespace) -> None:
 
 def score_table(report: "ScoreReport") -> str:
     """A score's interval has a column of its own, so that the scores stay aligned."""
+    from tabulate import tabulate
+
     rows = report.values()
     columns = [("", "left", list(report))]
     for key, title in _COLUMNS.items():

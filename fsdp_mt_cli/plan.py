@@ -4,8 +4,6 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from tabulate import tabulate
-
 from fsdp_mt.planning.run_description import USUAL_LENGTH
 from fsdp_mt_cli import train
 from fsdp_mt_cli.arguments import positive
@@ -85,6 +83,8 @@ def _report(plan: "Plan") -> dict[str, Any]:
 
 
 def _memory_table(report: dict[str, Any], places: list[str]) -> str:
+    from tabulate import tabulate
+
     sizes = {part: [report[place].get(part) for place in places] for part in (*_PARTS, "total")}
     sizes["available"] = [report["limits"][place] for place in places]
     rows = [[title, *map(_gigabytes, row)] for title, row in sizes.items()]

@@ -51,3 +51,9 @@ def test_ranks_that_hang_are_given_up(tmp_path, monkeypatch):
     (finding,) = probe_runner._probe("gloo", 0.5, ranks=2)
     assert finding.text == "the check did not end within 0.5 seconds"
     assert "127.0.0.1" in finding.remedy
+
+
+def test_the_command_starts_without_the_libraries_of_other_subcommands(tmp_path):
+    broken = {f"{name}.py": "raise ImportError" for name in ("lxml", "sacrebleu", "tabulate")}
+    process = run("fsdp-mt doctor --help", env={"PYTHONPATH": put(tmp_path, broken)})
+    assert "--timeout" in process.stdout

@@ -4,30 +4,33 @@ To add one, write a module with a `records.Reader` in this folder, and give it a
 `preview`, `prepare`, their help and their messages all go by this table.
 """
 
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from fsdp_mt.corpus.compression import open_bytes, without_compression
-from fsdp_mt.corpus.readers.jsonl import read_jsonl
 from fsdp_mt.corpus.readers.records import Reader
-from fsdp_mt.corpus.readers.tables import read_table
-from fsdp_mt.corpus.readers.tmx import read_tmx
 from fsdp_mt.corpus.text import marked_encoding
 
 
 @dataclass(frozen=True)
 class FileFormat:
     name: str  # as the help and messages call it
-    read: Reader
+    reader: str  # MODULE:FUNCTION in this folder
     suffixes: tuple[str, ...]  # in lower case, without that of any compression
     starts: tuple[str, ...] = ()  # how its text begins, for a file with some other suffix
 
+    def load_reader(self) -> Reader:
+        """Only when it is needed, so that `--help` and `doctor` work without its libraries."""
+        return pkgutil.resolve_name(f"{__package__}.{self.reader}")
 
+
+_TSV = FileFormat("TSV", "tables:read_table", (".tsv",))
 FORMATS = (
-    FileFormat("TSV", read_table, (".tsv",)),
-    FileFormat("CSV", read_table, (".csv",)),
-    FileFormat("JSON Lines", read_jsonl, (".jsonl", ".ndjson", ".json"), starts=('{"',)),
-    FileFormat("TMX", read_tmx, (".tmx",), starts=("<?xml", "<!DOCTYPE", "<tmx")),
+    _TSV,
+    FileFormat("CSV", "tables:read_table", (".csv",)),
+    FileFormat("JSON Lines", "jsonl:read_jsonl", (".jsonl", ".ndjson", ".json"), starts=('{"',)),
+    FileFormat("TMX", "tmx:read_tmx", (".tmx",), starts=("<?xml", "<!DOCTYPE", "<tmx")),
 )
 
 
@@ -39,7 +42,7 @@ def format_names() -> str:
 
 def reader_by_suffix(path: Path) -> Reader | None:
     suffix = without_compression(path).suffix.lower()
-    return next((each.read for each in FORMATS if suffix in each.suffixes), None)
+    return next((each.load_reader() for each in FORMATS if suffix in each.suffixes), None)
 
 
 def reader_by_start(path: Path) -> Reader:
@@ -47,4 +50,4 @@ def reader_by_start(path: Path) -> Reader:
     with open_bytes(path) as file:
         start = file.read(1000)
     text = start.decode(marked_encoding(start) or "utf-8", "ignore").lstrip("\ufeff \t\r\n")
-    return next((each.read for each in FORMATS if text.startswith(each.starts)), read_table)
+    return next((each for each in FORMATS if text.startswith(each.starts)), _TSV).load_reader()

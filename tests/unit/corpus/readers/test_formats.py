@@ -1,6 +1,7 @@
 """The table of file formats."""
 
 import gzip
+import sys
 
 import pytest
 
@@ -17,7 +18,8 @@ def read_arrows(path, layout):
 
 
 def test_a_row_in_the_table_is_all_that_a_new_reader_needs(preview, monkeypatch):
-    arrows = formats.FileFormat("Arrows", read_arrows, (".arrows",), starts=("# arrows",))
+    monkeypatch.setitem(sys.modules, "fsdp_mt.corpus.readers.arrows", sys.modules[__name__])
+    arrows = formats.FileFormat("Arrows", "arrows:read_arrows", (".arrows",), starts=("# arrows",))
     monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, arrows))
     text = "".join(f"{english} => {german}\n" for english, german in PAIRS)
     assert preview({"c.ARROWS.gz": gzip.compress(text.encode())}) == PAIRS
