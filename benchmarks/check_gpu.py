@@ -22,13 +22,15 @@ from typing import NamedTuple
 import torch
 from tabulate import tabulate
 
-from benchmarks import host, results, workload
-from benchmarks.heats import Heat, run_heats
-from benchmarks.jobs import ROOT
-from benchmarks.profiling import profile_updates
-from benchmarks.settings import SETTINGS, Setting
-from benchmarks.systems import System, add_system_arguments
-from benchmarks.workload import DEVICE
+from benchmarks import host
+from benchmarks.comparison import results
+from benchmarks.comparison.benchmark_settings import SETTINGS, Setting
+from benchmarks.comparison.heats import Heat, run_heats
+from benchmarks.comparison.systems import System, add_system_arguments
+from benchmarks.harness import workload
+from benchmarks.harness.jobs import ROOT
+from benchmarks.harness.profiling import profile_updates
+from benchmarks.harness.workload import DEVICE
 
 # The largest is last, so that the others' waiting jobs have left the GPU by then.
 SPEED = ("base", "big-4096-no-recomputation", "big", "big-no-recomputation")

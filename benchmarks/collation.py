@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import workload
+from benchmarks.harness import workload
 from fairseq_plugins.tasks.directions import DirectionLog
 from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from benchmarks import workload
-from benchmarks.counters import Cost, cost_of_update
-from benchmarks.fairseq_ranks import serve_trainer
-from benchmarks.jobs import Job
-from benchmarks.sizes import THIN
-from benchmarks.trainees import thread_seconds
-from benchmarks.transformers_peer import PeerOptions, serve_peer
-from benchmarks.workload import PEER, US
+from benchmarks.harness import workload
+from benchmarks.harness.counters import Cost, cost_of_update
+from benchmarks.harness.fairseq_ranks import serve_trainer
+from benchmarks.harness.jobs import Job
+from benchmarks.harness.sizes import THIN
+from benchmarks.harness.trainees import thread_seconds
+from benchmarks.harness.transformers_peer import PeerOptions, serve_peer
+from benchmarks.harness.workload import PEER, US
 
 FLAGS = (
     f"--cpu {THIN.flags()} --max-tokens 48 --ddp-backend fully_sharded --checkpoint-activations "

@@ -12,9 +12,9 @@ from typing import Any
 from fairseq import options
 from tabulate import tabulate
 
-from benchmarks import workload
-from benchmarks.fairseq_ranks import fairseq_train
-from benchmarks.jobs import Job
+from benchmarks.harness import workload
+from benchmarks.harness.fairseq_ranks import fairseq_train
+from benchmarks.harness.jobs import Job
 from fairseq_plugins.patches.flags import convert_namespace_to_omegaconf, parse_args_and_arch
 from fairseq_plugins.planning.planner import make_plan
 

@@ -15,14 +15,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from benchmarks.harness.made_up_text import made_up_pairs, write
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
 
 SMALL, COMPARED, LARGE, VALID = 200_000, 500_000, 2_000_000, 1000
@@ -44,33 +42,6 @@ for source, target in zip(files[::2], files[1::2]):
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
-
-
-def made_up_pairs() -> Iterator[tuple[str, str]]:
-    """Sentences of 4 to 24 words, drawn by Zipf's law from 50,000 words for each language."""
-    rng, words = np.random.default_rng(0), 50_000
-    lexicons = []
-    for consonants, vowels in (("bcdfghlmnprstw", "aeiouy"), ("bdfghklmnrstzß", "aeiouäöü")):
-        syllables = [c + v + end for c in consonants for v in vowels for end in ("", "n", "r")]
-        lengths = (1 + int(np.log10(rank + 1) / 1.7) for rank in range(words))
-        lexicons.append(np.array(["".join(rng.choice(syllables, n)) for n in lengths], object))
-    while True:
-        ends = rng.integers(4, 25, 10_000).cumsum().tolist()
-        ranks = (words ** rng.random(ends[-1])).astype(int)
-        source, target = (lexicon[ranks].tolist() for lexicon in lexicons)
-        for start, end in itertools.pairwise([0, *ends]):
-            yield " ".join(source[start:end]) + ".", " ".join(target[start:end]) + "."
-
-
-def write(prefix: Path, pair: Pair, pairs: Iterator[tuple[str, str]], count: int) -> None:
-    with (
-        open(f"{prefix}.{pair.source}", "w", encoding="utf-8") as sources,
-        open(f"{prefix}.{pair.target}", "w", encoding="utf-8") as targets,
-    ):
-        for number in range(count):
-            source, target = next(pairs, None) or sys.exit(f"The corpus ends at pair {number:,}.")
-            sources.write(f"{source}\n")
-            targets.write(f"{target}\n")
 
 
 def resident_bytes(pid: int) -> int:
@@ -136,7 +107,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for size in (small, compared, large):
-            corpora = find_corpora([args.corpus], Layout([pair]))[pair] if args.corpus else []
+            corpora = find_corpora([args.corpus], ReadOptions([pair]))[pair] if args.corpus else []
             pairs = iter(corpora[0]) if corpora else made_up_pairs()
             write(folder / "valid", pair, pairs, VALID)
             write(folder / str(size), pair, pairs, size)

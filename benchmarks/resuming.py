@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks import workload
-from benchmarks.fairseq_ranks import fairseq_train
-from benchmarks.jobs import Job
+from benchmarks.harness import workload
+from benchmarks.harness.fairseq_ranks import fairseq_train
+from benchmarks.harness.jobs import Job
 
 SAVERS = "--checkpoint-activations --cpu-offload --optimizer cpu_adam --max-tokens 256"
 BIG = "--arch fsdp_transformer_big --encoder-layers {0} --decoder-layers {0}"

@@ -13,8 +13,9 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from tabulate import tabulate
 
 import fairseq_plugins  # noqa: F401 (registers the task)
-from benchmarks import workload
-from fsdp_mt.batching.rows import place, usual_shape
+from benchmarks.harness import workload
+from fsdp_mt.batching.rows import place
+from fsdp_mt.batching.shape import usual_shape
 
 
 def batch_lengths(data: Path, max_tokens: int) -> list[np.ndarray]:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import results, workload
-from benchmarks.heats import run_heats
-from benchmarks.settings import SETTINGS, Setting
-from benchmarks.systems import add_system_arguments
+from benchmarks.comparison import results
+from benchmarks.comparison.benchmark_settings import SETTINGS, Setting
+from benchmarks.comparison.heats import run_heats
+from benchmarks.comparison.systems import add_system_arguments
+from benchmarks.harness import workload
 
 DEFAULT = ("8k", "8k-no-recomputation", "128k")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks import workload
+from benchmarks.harness import workload
 from benchmarks.planner import predicted
 
 CHECKOUT = Path(__file__).parent.parent

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from fsdp_mt.corpus.pairs import parse_pairs
-from fsdp_mt.corpus.readers.columns import Layout, parse_columns
 from fsdp_mt.corpus.readers.formats import format_names
+from fsdp_mt.corpus.readers.read_options import ReadOptions, parse_columns
 
 PATH_HELP = (
     f"a {format_names()} file; a prefix, like train for train.en and train.de; or en=FILE,de=FILE"
@@ -45,6 +45,6 @@ def add_layout(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def layout_of(args: argparse.Namespace) -> Layout:
+def layout_of(args: argparse.Namespace) -> ReadOptions:
     columns = parse_columns(args.columns) if args.columns else {}
-    return Layout(parse_pairs(args.pairs), columns, args.quotes)
+    return ReadOptions(parse_pairs(args.pairs), columns, args.quotes)

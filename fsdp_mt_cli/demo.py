@@ -65,15 +65,15 @@ def _say(text: str) -> None:
 
 
 def _prepare(data: Path) -> None:
-    from fsdp_mt.corpus import phrases
+    from fsdp_mt.corpus import demo_corpus
     from fsdp_mt.corpus.preparation.build_folder import prepare
-    from fsdp_mt.corpus.readers.columns import Layout
+    from fsdp_mt.corpus.readers.read_options import ReadOptions
 
-    pairs = [Pair(phrases.SOURCE, target) for target in phrases.TARGETS]
+    pairs = [Pair(demo_corpus.SOURCE, target) for target in demo_corpus.TARGETS]
     with tempfile.TemporaryDirectory() as text:
-        phrases.write_corpus(Path(text), _PHRASES)
+        demo_corpus.write_corpus(Path(text), _PHRASES)
         paths = {split: [f"{text}/{split}"] for split in _PHRASES}
-        prepare(Layout(pairs), paths, data, SubwordOptions(size=_PIECES), FilterOptions())
+        prepare(ReadOptions(pairs), paths, data, SubwordOptions(size=_PIECES), FilterOptions())
 
 
 def _train(data: Path, model: Path, log_path: Path) -> None:

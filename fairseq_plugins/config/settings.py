@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.config import modes
 from fairseq_plugins.config.nodes import Node, get_option
 from fairseq_plugins.config.pipeline_options import PipelineSettings, read_pipeline
-from fsdp_mt.batching.rows import Shape, usual_shape
+from fsdp_mt.batching.shape import Shape, usual_shape
 from fsdp_mt.sharding.tree import Keeps
 
 

@@ -24,7 +24,7 @@ from torch import nn
 
 from fairseq_plugins.config.settings import ModelSettings, ShardingSettings
 from fairseq_plugins.models.compiling import compile_model
-from fsdp_mt.batching.rows import Shape
+from fsdp_mt.batching.shape import Shape
 from fsdp_mt.checkpoint_activations.wrapper import recomputation_of
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding import FullyShardedDataParallel

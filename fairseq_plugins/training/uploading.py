@@ -13,7 +13,7 @@ from fairseq_plugins.models.attached import attach
 from fairseq_plugins.models.transformer import FsdpTransformer
 from fsdp_mt import devices
 from fsdp_mt.batching.packed import PackedBatch
-from fsdp_mt.batching.rows import Shape
+from fsdp_mt.batching.shape import Shape
 from fsdp_mt.errors import OptionError
 
 PACKED = "packed"  # a sample's key for its PackedBatch

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fsdp_mt import devices
 from fsdp_mt.batching import rows
+from fsdp_mt.batching.shape import Shape
 from fsdp_mt.batching.side import Side
 from fsdp_mt.nn.packing import Packing
 
@@ -25,7 +26,7 @@ class PackedBatch:
     shapes: dict[str, tuple[int, ...]]  # of the tensors in the buffer, in their order
     padded_target: torch.Size  # (sentences, length), as the criterion has it
     real_tokens: tuple[int, int]  # of the sources and of the targets
-    row_shape: rows.Shape | None  # if sentences share rows
+    row_shape: Shape | None  # if sentences share rows
 
     @classmethod
     def padded(
@@ -40,7 +41,7 @@ class PackedBatch:
         return cls._join(tensors, target.shape, None)
 
     @classmethod
-    def in_rows(cls, source: Tensor, target: Tensor, pad: int, usual: rows.Shape) -> "PackedBatch":
+    def in_rows(cls, source: Tensor, target: Tensor, pad: int, usual: Shape) -> "PackedBatch":
         """With several sentences in a row. Batches of one `row_shape` have the same `shapes`."""
         grids = source.numpy(), target.numpy()
         lengths = np.stack([(grid != pad).sum(axis=1) for grid in grids])
@@ -55,7 +56,7 @@ class PackedBatch:
 
     @classmethod
     def _join(
-        cls, tensors: dict[str, Tensor], padded_target: torch.Size, row_shape: rows.Shape | None
+        cls, tensors: dict[str, Tensor], padded_target: torch.Size, row_shape: Shape | None
     ) -> "PackedBatch":
         source, target = (int(tensors[f"{side}_segments"].count_nonzero()) for side in _SIDES)
         buffer = torch.cat([tensor.flatten() for tensor in tensors.values()])

@@ -6,21 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-
-class Shape(NamedTuple):
-    rows: int
-    width: int
+from fsdp_mt.batching.shape import Shape
 
 
 class Placement(NamedTuple):
     shape: Shape
     starts: np.ndarray  # (2, pairs): where each source and target begins in its flattened grid
     segments: np.ndarray  # (pairs): each one's number in its row, from 1
-
-
-def usual_shape(max_tokens: int, width: int) -> Shape:
-    """Rows end in gaps, so a full batch needs more than `max_tokens` places. It gets 1/8 more."""
-    return Shape(-(-max_tokens * 9 // (8 * width)), width)
 
 
 def place(lengths: np.ndarray, usual: Shape) -> Placement:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fsdp_mt.batching.packed import PackedBatch
-from fsdp_mt.batching.rows import Shape
+from fsdp_mt.batching.shape import Shape
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.graphs.graph import Graph
 from fsdp_mt.sharding import FullyShardedDataParallel

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fsdp_mt.batching.rows import usual_shape
+from fsdp_mt.batching.shape import usual_shape
 
 USUAL_LENGTH = 32  # of a sentence, in tokens
 

@@ -106,7 +106,7 @@ def _leave_on_disk(state: Any, path: Path, identity: tuple[int, ...]) -> Any:
         start = offset_in_file(meta.untyped_storage())
         if start is None:  # it was saved as a meta tensor
             return meta
-        start += meta.storage_offset() * meta.itemsize
+        start += int(meta.storage_offset()) * meta.itemsize
         span = sum((size - 1) * step for size, step in zip(meta.shape, meta.stride(), strict=True))
         count = span + 1 if meta.numel() else 0
         extents = [Extent(path, identity, start, count * meta.itemsize)]

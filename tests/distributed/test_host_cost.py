@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import host
-from benchmarks.counters import cost_of_update
-from benchmarks.fairseq_ranks import COLLATE_AHEAD, instead_of_the_loop
+from benchmarks.harness.counters import cost_of_update
+from benchmarks.harness.fairseq_ranks import COLLATE_AHEAD, instead_of_the_loop
 from tests.support.runs import OURS, PLUGIN, flags, train
 
 WARM_UP = 2

@@ -10,10 +10,10 @@ import sys
 import pytest
 
 from benchmarks import check_gpu
-from benchmarks.fairseq_ranks import PACKAGES
-from benchmarks.jobs import ROOT, Job, JobError, serve
+from benchmarks.harness.fairseq_ranks import PACKAGES
+from benchmarks.harness.jobs import ROOT, Job, JobError, serve
+from benchmarks.harness.workload import PEER, US
 from benchmarks.prepare import made_up_pairs, write
-from benchmarks.workload import PEER, US
 from fsdp_mt.corpus.pairs import Pair
 from tests.support.runs import SMALL
 

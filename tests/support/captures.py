@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.counters import count_operations
+from benchmarks.harness.counters import count_operations
 
 
 class _Trace(TorchDispatchMode):

@@ -160,7 +160,7 @@ def without_plugin(function, *args):
 def train_with_stock_fsdp(command, as_on_a_gpu):
     import torch
 
-    from benchmarks import stock_on_cpu
+    from benchmarks.harness import stock_on_cpu
 
     stock_on_cpu.apply()
     to_host = torch.Tensor.clone if as_on_a_gpu else torch.Tensor.cpu

@@ -18,7 +18,7 @@ from fairseq_plugins.models.layers import use_torchs_dropout
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.strategies.sharded import Sharded
 from fsdp_mt.batching.packed import PackedBatch
-from fsdp_mt.batching.rows import Shape
+from fsdp_mt.batching.shape import Shape
 from fsdp_mt.errors import OptionError
 from fsdp_mt.graphs.micro_batch import GraphedMicroBatch
 from fsdp_mt.modules import modules_in

@@ -20,13 +20,13 @@ from fsdp_mt.corpus.preparation.splits import Split, gather_splits
 from fsdp_mt.corpus.preparation.subword_sample import balanced_sample
 from fsdp_mt.corpus.preparation.vocabulary_extension import extend_vocabulary
 from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.corpus.subwords import Subwords
 
 
 def prepare(
-    layout: Layout,
+    reading: ReadOptions,
     paths: Mapping[str, Sequence[str]],
     out: Path,
     vocabulary: SubwordOptions,
@@ -38,9 +38,9 @@ def prepare(
     """Write the data folder `out`, whole or not at all. `paths` has the corpora of each split."""
     check_free(out, overwrite)
     given = Subwords.load(vocabulary.model) if vocabulary.model else None
-    base, codes = vocabulary.base, (code for pair in layout.pairs for code in pair)
+    base, codes = vocabulary.base, (code for pair in reading.pairs for code in pair)
     languages = new_languages(codes, base.languages) if base else []
-    found = {name: find_corpora(where, layout) for name, where in paths.items() if where}
+    found = {name: find_corpora(where, reading) for name, where in paths.items() if where}
     with (
         drafted(out, overwrite) as (draft, scratch),
         contextlib.closing(WorkerPool(worker_count)) as workers,
@@ -56,7 +56,7 @@ def prepare(
         symbols = scratch / "symbols.json"
         symbols.write_text(json.dumps([*base.symbols, *added] if base else None))
         summary |= _write(splits, draft, symbols, workers)
-        manifest = {"format_version": folder.FORMAT_VERSION, "pairs": list(map(str, layout.pairs))}
+        manifest = {"format_version": folder.FORMAT_VERSION, "pairs": list(map(str, reading.pairs))}
         for name, content in ((folder.REPORT, summary), (folder.MANIFEST, manifest)):
             (draft / name).write_text(json.dumps(content, indent=2) + "\n")
     return summary

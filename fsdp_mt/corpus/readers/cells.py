@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.text import LONGEST_LINE, error_at
 
 Row = tuple[int, list[str]]  # its first line, and its cells
@@ -17,19 +17,21 @@ _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _QUOTED_CELL = re.compile(rf"(?<![^\t\n]){_QUOTED.pattern}(?![^\t\n])")
 
 
-def split_rows(lines: Iterable[str], delimiter: str, path: Path, layout: Layout) -> Iterator[Row]:
+def split_rows(
+    lines: Iterable[str], delimiter: str, path: Path, options: ReadOptions
+) -> Iterator[Row]:
     """The rows that aren't blank, without the spaces around their cells."""
-    for number, cells in _split(iter(lines), delimiter, path, layout):
+    for number, cells in _split(iter(lines), delimiter, path, options):
         cells = [cell.strip(" \t") for cell in cells]
         if any(cells):
             yield number, cells
 
 
-def _split(lines: Iterator[str], delimiter: str, path: Path, layout: Layout) -> Iterator[Row]:
+def _split(lines: Iterator[str], delimiter: str, path: Path, options: ReadOptions) -> Iterator[Row]:
     """What quotes mean is decided once, at the first of them."""
     width = 0
     for number, line in enumerate(lines, 1):
-        if '"' in line and layout.quotes != "literal":
+        if '"' in line and options.quotes != "literal":
             break
         cells = line.split(delimiter)
         width = len(cells) if len(cells) > 1 else width
@@ -39,14 +41,14 @@ def _split(lines: Iterator[str], delimiter: str, path: Path, layout: Layout) -> 
 
     sample = [line, *itertools.islice(lines, _SAMPLE_LINES)]
     rest = itertools.chain(sample, lines)
-    if layout.quotes == "csv" or delimiter != "\t":
+    if options.quotes == "csv" or delimiter != "\t":
         are_enclosing = True
     elif _has_quotes_within_cells(sample):
         are_enclosing = _quotes_explain_uneven_rows(sample, width)
     else:
         are_enclosing = _is_quoted_by_habit(sample, from_first_row=not width)
         if not are_enclosing and "\t" in line:
-            layout.warn(
+            options.warn(
                 f"The quotes in line {number:,} of {path} are read as text. If they only enclose "
                 "cells, give --quotes csv."
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.records import Record
 from fsdp_mt.corpus.text import error_at, read_lines
 
@@ -15,8 +15,8 @@ DEEPEST = 100
 _TOO_DEEP = f"is nested deeper than the limit of {DEEPEST} levels."
 
 
-def read_jsonl(path: Path, layout: Layout) -> Iterator[Record]:
-    relabel = functools.lru_cache(1024)(lambda keys: layout.relabel(keys, path))
+def read_jsonl(path: Path, options: ReadOptions) -> Iterator[Record]:
+    relabel = functools.lru_cache(1024)(lambda keys: options.relabel(keys, path))
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             try:

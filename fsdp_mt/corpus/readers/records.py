@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.text import LONGEST_LINE, NOT_TEXT, error_at
 
 Labels = tuple[str, ...]
@@ -17,7 +17,7 @@ Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their
 # A reader yields every record of a file, with labels as the file has them, like "EN-us" or "id".
 # A value is text, or None for an empty sentence. This module matches the labels with languages and
 # checks the values. A file is read several times, and may be left unfinished.
-Reader = Callable[[Path, Layout], Iterator[Record]]
+Reader = Callable[[Path, ReadOptions], Iterator[Record]]
 
 _ROW_NUMBERS = ("id", "no", "nr")  # these are the codes of languages too
 
@@ -27,7 +27,7 @@ class RecordFile:
     path: Path
     pair: Pair
     read: Reader
-    layout: Layout = field(compare=False)
+    options: ReadOptions = field(compare=False)
 
     @property
     def files(self) -> tuple[Path]:
@@ -38,8 +38,8 @@ class RecordFile:
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         lacking = first_lacking = 0
-        wanted = tuple(self.layout.pairs)
-        for record in self.read(self.path, self.layout):
+        wanted = tuple(self.options.pairs)
+        for record in self.read(self.path, self.options):
             if found := _positions(self.path, record, self.pair, wanted):
                 source, target = self._text(record, found[0]), self._text(record, found[1])
                 if source or target:
@@ -47,7 +47,7 @@ class RecordFile:
             else:
                 lacking, first_lacking = lacking + 1, first_lacking or record[0]
         if lacking:
-            self.layout.warn(
+            self.options.warn(
                 f"Records of {self.path} that lack {' or '.join(sorted(self.pair))} are left out: "
                 f"{lacking:,}, the first in line {first_lacking:,}."
             )
@@ -72,18 +72,18 @@ class RecordFile:
         raise error_at(self.path, line, problem)
 
 
-def directions_in(path: Path, read: Reader, layout: Layout) -> tuple[set[Pair], list[str]]:
+def directions_in(path: Path, read: Reader, options: ReadOptions) -> tuple[set[Pair], list[str]]:
     """The wanted directions that the file has, and the labels that were met in the search."""
     served: set[Pair] = set()
     seen: dict[Labels, None] = {}
-    for record in read(path, layout):
+    for record in read(path, options):
         if record[1] not in seen:
             seen[record[1]] = None
-            for pair in layout.pairs:
-                found = _positions(path, record, pair, tuple(layout.pairs))
+            for pair in options.pairs:
+                found = _positions(path, record, pair, tuple(options.pairs))
                 if found and not any(_is_row_number(record, position) for position in found):
                     served.add(pair)
-            if len(served) == len(layout.pairs):
+            if len(served) == len(options.pairs):
                 break
     return served, list(dict.fromkeys(label for labels in seen for label in labels if label))
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.columns import Layout
 from fsdp_mt.corpus.readers.formats import format_names, reader_by_start, reader_by_suffix
 from fsdp_mt.corpus.readers.parallel_text import ParallelText, among_files, at_prefix, named_files
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.records import Reader, RecordFile, directions_in
 from fsdp_mt.errors import DataError
 
@@ -23,25 +23,25 @@ class _Source:
     why_not: Callable[[Pair], str]
 
 
-def find_corpora(paths: Sequence[str], layout: Layout) -> dict[Pair, list[Corpus]]:
+def find_corpora(paths: Sequence[str], options: ReadOptions) -> dict[Pair, list[Corpus]]:
     """The corpora of each direction. Every path must serve some direction, and the reverse."""
-    found: dict[Pair, list[Corpus]] = {pair: [] for pair in layout.pairs}
-    sources = {path: _open(path, layout) for path in paths}
+    found: dict[Pair, list[Corpus]] = {pair: [] for pair in options.pairs}
+    sources = {path: _open(path, options) for path in paths}
     for path, source in sources.items():
-        corpora = {pair: corpus for pair in layout.pairs if (corpus := source.corpus(pair))}
+        corpora = {pair: corpus for pair in options.pairs if (corpus := source.corpus(pair))}
         if not corpora:
-            raise _not_found([path], layout.pairs[0], source)
+            raise _not_found([path], options.pairs[0], source)
         for pair, corpus in corpora.items():
             if corpus not in found[pair]:
                 found[pair].append(corpus)
-    for pair in layout.pairs:
+    for pair in options.pairs:
         if not found[pair]:
             raise _not_found(paths, pair, sources[paths[0]])
     return found
 
 
-def _open(text: str, layout: Layout) -> _Source:
-    wanted = layout.pairs
+def _open(text: str, options: ReadOptions) -> _Source:
+    wanted = options.pairs
     if files := named_files(text):
         names = f"It names only {', '.join(files)}."
         return _Source(lambda pair: among_files(files, pair, wanted, text), lambda _: names)
@@ -49,30 +49,30 @@ def _open(text: str, layout: Layout) -> _Source:
     path = Path(text)
     read = reader_by_suffix(path)
     if read and path.is_file():
-        return _record_file(path, read, layout)
-    prefix = _prefix(path, layout)
+        return _record_file(path, read, options)
+    prefix = _prefix(path, options)
     if prefix == path and path.is_file() and not any(at_prefix(path, p, wanted) for p in wanted):
-        return _record_file(path, reader_by_start(path), layout)
+        return _record_file(path, reader_by_start(path), options)
     return _Source(
         lambda pair: at_prefix(prefix, pair, wanted),
         lambda pair: "There is no such file." if read else _needed_files(prefix, pair),
     )
 
 
-def _record_file(path: Path, read: Reader, layout: Layout) -> _Source:
-    served, labels = directions_in(path, read, layout)
+def _record_file(path: Path, read: Reader, options: ReadOptions) -> _Source:
+    served, labels = directions_in(path, read, options)
     names = f"It has {', '.join(labels)[:300]}. Check --pairs, or give --columns."
     return _Source(
-        lambda pair: RecordFile(path, pair, read, layout) if pair in served else None,
+        lambda pair: RecordFile(path, pair, read, options) if pair in served else None,
         lambda _: names if labels else "It has no records.",
     )
 
 
-def _prefix(path: Path, layout: Layout) -> Path:
+def _prefix(path: Path, options: ReadOptions) -> Path:
     """Naming a corpus's file, like train.en.gz, is as good as naming its prefix."""
     bare = without_compression(path)
     label = bare.suffix[1:]
-    is_language = layout.wants(label) and not any(pair.is_named(label) for pair in layout.pairs)
+    is_language = options.wants(label) and not any(pair.is_named(label) for pair in options.pairs)
     return bare.with_suffix("") if is_language and path.is_file() else path
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from lxml import etree
 
 from fsdp_mt.corpus.compression import open_bytes
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.records import Record
 from fsdp_mt.corpus.text import error_at, marked_encoding
 from fsdp_mt.errors import DataError
@@ -17,7 +17,7 @@ _CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original document's 
 _NO_ENTITIES = "Entities are never expanded. Write the characters themselves."
 
 
-def read_tmx(path: Path, layout: Layout) -> Iterator[Record]:
+def read_tmx(path: Path, options: ReadOptions) -> Iterator[Record]:
     for unit in _units(path):
         variants = list(unit.iterchildren("{*}tuv"))
         # Before version 1.3, the attribute was plain lang.

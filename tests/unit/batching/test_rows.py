@@ -8,6 +8,7 @@ import torch
 
 from fsdp_mt.batching import rows
 from fsdp_mt.batching.packed import PackedBatch
+from fsdp_mt.batching.shape import Shape, usual_shape
 from tests.support import toys
 from tests.support.models import ours, packed
 
@@ -21,7 +22,7 @@ def test_every_sentence_is_whole_and_beside_its_translation(seed):
     sides = [[[4 + n] * rng.randrange(longest) for n in range(count)] for _ in range(2)]
     sample = toys.collate(*sides)
     grids = sample["net_input"]["src_tokens"], sample["net_input"]["prev_output_tokens"]
-    batch = PackedBatch.in_rows(*grids, PAD, rows.usual_shape(256, rng.choice([4, 32, 128])))
+    batch = PackedBatch.in_rows(*grids, PAD, usual_shape(256, rng.choice([4, 32, 128])))
 
     def sentences(side):
         tokens, positions = (side.packing.unpack(x) for x in (side.tokens, side.positions))
@@ -45,7 +46,7 @@ def test_every_sentence_is_whole_and_beside_its_translation(seed):
 )
 def test_a_full_batch_takes_the_first_shape_that_holds_it(length, shape):
     lengths = np.full((2, 4096 // length), length)
-    assert rows.place(lengths, rows.usual_shape(4096, 128)).shape == shape
+    assert rows.place(lengths, usual_shape(4096, 128)).shape == shape
 
 
 @pytest.mark.parametrize("options", ["", "--encoder-learned-pos --decoder-learned-pos"])
@@ -54,7 +55,7 @@ def test_no_sentence_sees_another(options):
     pairs = [[[5, 6, 7], [8], [9, 10]], [[11], [12, 13, 14], [15, 16]]]
 
     def logits():
-        inputs = packed(toys.collate(*pairs), rows.Shape(1, 16))["net_input"]
+        inputs = packed(toys.collate(*pairs), Shape(1, 16))["net_input"]
         return model(**inputs)[0]
 
     before = logits()
@@ -69,7 +70,7 @@ def test_no_sentence_sees_another(options):
 @pytest.mark.parametrize("name", ["src_tokens", "prev_output_tokens"])
 def test_a_criterion_that_changes_the_tokens_gets_their_result(name, in_place):
     model, criterion = ours()
-    sample, plain = packed(toys.batch(5), rows.Shape(2, 32)), toys.batch(5)
+    sample, plain = packed(toys.batch(5), Shape(2, 32)), toys.batch(5)
     for inputs in (sample["net_input"], plain["net_input"]):
         tokens = inputs[name] if in_place else inputs[name].clone()
         inputs[name] = tokens.masked_fill_(tokens > 9, 3)

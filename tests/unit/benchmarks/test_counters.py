@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.counters import count_calls, count_operations
+from benchmarks.harness.counters import count_calls, count_operations
 from fsdp_mt.nn.dropout import dropout
 
 READS = {

@@ -4,14 +4,15 @@ import argparse
 
 import torch
 
-from benchmarks import heats, optimizer, results, room
-from benchmarks.fairseq_ranks import Content
-from benchmarks.profiling import covered
-from benchmarks.settings import SETTINGS, Schedule, Setting
-from benchmarks.sizes import TINY
-from benchmarks.systems import add_system_arguments
-from benchmarks.trainees import Turn
-from benchmarks.workload import PEER, US
+from benchmarks import optimizer
+from benchmarks.comparison import heats, results, room
+from benchmarks.comparison.benchmark_settings import SETTINGS, Schedule, Setting
+from benchmarks.comparison.systems import add_system_arguments
+from benchmarks.harness.fairseq_ranks import Content
+from benchmarks.harness.profiling import covered
+from benchmarks.harness.sizes import TINY
+from benchmarks.harness.trainees import Turn
+from benchmarks.harness.workload import PEER, US
 
 
 def test_the_figures_leave_out_the_warm_up_and_take_the_worst_rank():
@@ -32,7 +33,7 @@ def test_the_figures_leave_out_the_warm_up_and_take_the_worst_rank():
 def test_flops_and_weights_equal_torchs_counts_of_the_peer():
     from torch.utils.flop_counter import FlopCounterMode
 
-    from benchmarks.transformers_peer import PeerOptions, build_model
+    from benchmarks.harness.transformers_peer import PeerOptions, build_model
 
     size = TINY._replace(ffn=40)
     model = build_model(PeerOptions(size, 50, torch.float32, "eager", recompute=False))

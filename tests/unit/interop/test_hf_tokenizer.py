@@ -5,7 +5,7 @@ import io
 import pytest
 import sentencepiece
 
-from fsdp_mt.corpus import phrases
+from fsdp_mt.corpus import demo_corpus
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.interop.hf.hf_tokenizer import Pieces, build_tokenizer
 from fsdp_mt.interop.trained_model import EOS, SPECIALS, Framing
@@ -22,7 +22,7 @@ ODD_LINES = [
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     folder = tmp_path_factory.mktemp("phrases")
-    phrases.write_corpus(folder, {"train": 200})
+    demo_corpus.write_corpus(folder, {"train": 200})
     return [line for path in sorted(folder.iterdir()) for line in path.read_text().splitlines()]
 
 

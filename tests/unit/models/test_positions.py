@@ -2,7 +2,7 @@
 
 import weakref
 
-from fsdp_mt.batching.rows import Shape
+from fsdp_mt.batching.shape import Shape
 from tests.support import toys
 from tests.support.models import ours, packed
 

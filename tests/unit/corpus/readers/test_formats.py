@@ -11,7 +11,7 @@ from fsdp_mt_cli.main import main
 from tests.support.corpus_files import PAIRS
 
 
-def read_arrows(path, layout):
+def read_arrows(path, options):
     for number, line in enumerate(read_lines(path), 1):
         if not line.startswith("#"):
             yield number, ("English", "de-AT"), line.split(" => ")

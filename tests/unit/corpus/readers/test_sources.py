@@ -3,7 +3,7 @@
 import pytest
 
 from fsdp_mt.corpus.pairs import parse_pairs
-from fsdp_mt.corpus.readers.columns import Layout
+from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
 from tests.support.corpus_files import ROWS
 
@@ -32,7 +32,7 @@ def test_two_codes_of_one_language_keep_their_own_text(preview):
     assert preview({}, "--pairs=en-sr", path="both.jsonl") == [("a", "b"), ("c", "d")]
 
     preview({"one.en": "a", "one.sr": "b", "two.en": "c", "two.sh": "d"}, "--pairs=en-sr")
-    found = find_corpora(["one", "two"], Layout(parse_pairs("en-sr,en-sh")))
+    found = find_corpora(["one", "two"], ReadOptions(parse_pairs("en-sr,en-sh")))
     assert [list(map(list, corpora)) for corpora in found.values()] == [
         [[("a", "b")]],
         [[("c", "d")]],

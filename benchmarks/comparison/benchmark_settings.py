@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from benchmarks.sizes import BASE, BIG, DEEP, TINY, Size
-from benchmarks.workload import DEVICE
+from benchmarks.harness.sizes import BASE, BIG, DEEP, TINY, Size
+from benchmarks.harness.workload import DEVICE
 
 
 class Schedule(NamedTuple):

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.trainees import Trainee
+from benchmarks.harness.trainees import Trainee
 
 # Operators that launch nothing, beside those that torch marks as views.
 _FREE = {"_unsafe_view", "_reshape_alias", "unsafe_split", "unsafe_split_with_sizes", "set_"}

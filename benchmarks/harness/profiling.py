@@ -10,7 +10,7 @@ from tabulate import tabulate
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.trainees import Trainee, timed_turn
+from benchmarks.harness.trainees import Trainee, timed_turn
 
 TOP = 25
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.settings import Setting
+from benchmarks.comparison.benchmark_settings import Setting
 
 _USABLE = 0.88
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

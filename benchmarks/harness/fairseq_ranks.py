@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.jobs import serve
-from benchmarks.trainees import PAD, Batch, peak_bytes
+from benchmarks.harness.jobs import serve
+from benchmarks.harness.trainees import PAD, Batch, peak_bytes
 
 # No worker and no thread may still be collating when the measurement starts.
 COLLATE_AHEAD = "--num-workers 0 --data-buffer-size 0"
@@ -143,7 +143,7 @@ def _run(flags: str) -> None:
     from fairseq_cli import train
 
     if "--user-dir" not in flags and not torch.cuda.is_available():
-        from benchmarks import stock_on_cpu
+        from benchmarks.harness import stock_on_cpu
 
         stock_on_cpu.apply()
     sys.argv = ["fairseq-train", *shlex.split(flags)]

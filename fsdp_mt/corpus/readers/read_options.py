@@ -19,7 +19,7 @@ _PAIR_IN_NAME = re.compile(rf"(?<![A-Za-z])(?=({_CODE})([-_2])({_CODE})(?![A-Za-
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReadOptions:
     """The user's word on how to read files."""
 
     pairs: Sequence[Pair]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from benchmarks.heats import Heat
-from benchmarks.workload import DEVICE, DTYPE, US
+from benchmarks.comparison.heats import Heat
+from benchmarks.harness.workload import DEVICE, DTYPE, US
 
 
 class Result(NamedTuple):

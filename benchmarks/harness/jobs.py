@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from fsdp_mt.devices import limit_kernel_caches, tune_malloc_of_children
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 HOST = "127.0.0.1"
 
 
@@ -63,7 +63,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
 
     def _start(self, env: dict[str, str]) -> None:
         ours, theirs = Pipe()
-        code = f"from benchmarks.jobs import run_rank; run_rank({theirs.fileno()})"
+        code = f"from benchmarks.harness.jobs import run_rank; run_rank({theirs.fileno()})"
         with theirs, (self._folder / "log").open("a") as log:
             process = subprocess.Popen(
                 [sys.executable, "-u", "-X", "faulthandler", "-c", code],

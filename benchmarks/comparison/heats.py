@@ -9,13 +9,13 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from benchmarks import room
-from benchmarks.fairseq_ranks import Content
-from benchmarks.jobs import Job, JobError
-from benchmarks.settings import Setting
-from benchmarks.systems import System, systems_of
-from benchmarks.trainees import Turn, timed_turn
-from benchmarks.workload import DEVICE, PEER
+from benchmarks.comparison import room
+from benchmarks.comparison.benchmark_settings import Setting
+from benchmarks.comparison.systems import System, systems_of
+from benchmarks.harness.fairseq_ranks import Content
+from benchmarks.harness.jobs import Job, JobError
+from benchmarks.harness.trainees import Turn, timed_turn
+from benchmarks.harness.workload import DEVICE, PEER
 
 _WARNING = re.compile(r"\| (?:WARNING|ERROR) \| (?:fairseq_plugins|fsdp_mt)\S* \| (.*)")
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import workload
-from benchmarks.fairseq_ranks import serve_trainer
-from benchmarks.jobs import ROOT, Job
-from benchmarks.settings import VARIANTS, Setting
-from benchmarks.transformers_peer import PeerOptions, serve_peer
-from benchmarks.workload import DEVICE, DTYPE, PEER, US
+from benchmarks.comparison.benchmark_settings import VARIANTS, Setting
+from benchmarks.harness import workload
+from benchmarks.harness.fairseq_ranks import serve_trainer
+from benchmarks.harness.jobs import ROOT, Job
+from benchmarks.harness.transformers_peer import PeerOptions, serve_peer
+from benchmarks.harness.workload import DEVICE, DTYPE, PEER, US
 
 STOCK = "stock fairseq"
 

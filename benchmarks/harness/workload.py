@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.prepare import made_up_pairs, write
+from benchmarks.harness.made_up_text import made_up_pairs, write
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.devices import multiplies_natively
 
@@ -26,7 +26,7 @@ DTYPE = torch.bfloat16 if multiplies_natively(DEVICE, torch.bfloat16) else torch
 # For the benchmarks that run fairseq's whole loop. CPU ranks have no core to spare for workers.
 DATA_WORKERS = 4 if DEVICE == "cuda" else 0
 OURS = (
-    f"--user-dir {Path(__file__).parent.parent / 'fairseq_plugins'} --task fsdp_translation "
+    f"--user-dir {Path(__file__).parents[2] / 'fairseq_plugins'} --task fsdp_translation "
     "--arch fsdp_transformer_base --criterion fused_label_smoothed_cross_entropy"
 )
 STOCK = (

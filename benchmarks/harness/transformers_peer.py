@@ -16,11 +16,11 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from benchmarks import workload
-from benchmarks.jobs import serve
-from benchmarks.sizes import Size
-from benchmarks.trainees import PAD, Batch
-from benchmarks.workload import DEVICE
+from benchmarks.harness import workload
+from benchmarks.harness.jobs import serve
+from benchmarks.harness.sizes import Size
+from benchmarks.harness.trainees import PAD, Batch
+from benchmarks.harness.workload import DEVICE
 
 
 class PeerOptions(NamedTuple):

@@ -1,0 +1,1 @@
+"""Trains the same workload with several systems in turn, and compares them."""
