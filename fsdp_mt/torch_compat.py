@@ -1,6 +1,7 @@
 """Every use of a private name of torch, so that a new release of it is checked in one place.
 
 Aliases and `attrgetter` add no Python call, which matters in what runs for every layer.
+`torch.compile` can't trace an `attrgetter`, so a compiled layer must not call one.
 """
 
 import functools

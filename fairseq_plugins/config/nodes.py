@@ -37,10 +37,15 @@ def as_dict(node: Node | Mapping[str, Any]) -> dict[str, Any]:
     return dict(vars(node) if isinstance(node, Namespace) else node or {})
 
 
-def config_with(cfg: DictConfig, values: Mapping[str, Any]) -> DictConfig:
-    """The config with other values for keys like `common.bf16`. The original stays as it is."""
-    changed = copy.deepcopy(cfg) if values else cfg
+def set_options(cfg: DictConfig, values: Mapping[str, Any]) -> None:
+    """By keys like `common.bf16`."""
     for key, value in values.items():
         node, option = key.split(".")
-        set_option(changed[node], option, value)
+        set_option(cfg[node], option, value)
+
+
+def config_with(cfg: DictConfig, values: Mapping[str, Any]) -> DictConfig:
+    """The config with these options changed. The original stays as it is."""
+    changed = copy.deepcopy(cfg) if values else cfg
+    set_options(changed, values)
     return changed

@@ -6,7 +6,6 @@ from typing import Any
 
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.trainer import Trainer as StockTrainer
-from omegaconf import DictConfig
 
 from fairseq_plugins.config.modes import stock_only_feature
 from fairseq_plugins.config.settings import RunSettings
@@ -21,40 +20,36 @@ from fairseq_plugins.training.worker_state import keep_state_from_workers
 logger = logging.getLogger(__name__)
 
 
-def assemble(
-    cfg: DictConfig, task: Any, model: Any, criterion: Any, settings: RunSettings, writer: Writer
-) -> ResumableTrainer:
+def build_trainer(
+    cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None, *, writer: Writer
+) -> StockTrainer:
+    """Takes the arguments of fairseq's `Trainer`."""
+    if isinstance(cfg, Namespace):
+        cfg = dataclass_utils.convert_namespace_to_omegaconf(cfg)
+    if feature := stock_only_feature(cfg):
+        logger.warning("%s runs on fairseq's own trainer, without our fixes to its step.", feature)
+        return StockTrainer(cfg, task, model, criterion, quantizer)
+    settings = RunSettings.read(cfg)
     strategy = choose_strategy(settings, criterion, cfg.distributed_training.device_id)
     finish_model(model, criterion, settings.model, settings.step.rows)
-    trainer = ResumableTrainer(cfg, task, model, criterion, settings, strategy, writer=writer)
+    trainer = ResumableTrainer(
+        cfg, task, model, criterion, quantizer, settings, strategy, writer=writer
+    )
     trainer.callbacks += [StopOnSignal(trainer), trainer.checkpointer, *monitors_for(trainer)]
     keep_state_from_workers(trainer)
     return trainer
 
 
-def trainer_class(settings: RunSettings | None = None, writer: Writer | None = None) -> type:
+def trainer_class(writer: Writer) -> type:
     """What stands in for fairseq's `Trainer`, which has no registry: calling it builds ours.
 
     It is a class, and not a function, so that programs can still subclass the stock trainer.
-
-    Args:
-        settings: those of a run that has read them. Otherwise each call reads its config's.
-        writer: for the checkpoints. Otherwise they are written at once.
     """
 
     class Trainer(StockTrainer):
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            return build(*args, **kwargs) if cls is Trainer else super().__new__(cls)
-
-    def build(cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None) -> Any:
-        if isinstance(cfg, Namespace):
-            cfg = dataclass_utils.convert_namespace_to_omegaconf(cfg)
-        if feature := stock_only_feature(cfg):
-            logger.warning(
-                "%s runs on fairseq's own trainer, without our fixes to its step.", feature
-            )
-            return StockTrainer(cfg, task, model, criterion, quantizer)
-        own_settings = settings or RunSettings.read(cfg)
-        return assemble(cfg, task, model, criterion, own_settings, writer or Writer())
+            if cls is Trainer:
+                return build_trainer(*args, writer=writer, **kwargs)
+            return super().__new__(cls)
 
     return Trainer

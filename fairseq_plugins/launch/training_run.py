@@ -1,6 +1,7 @@
 """What surrounds fairseq's training loop on each rank."""
 
 import contextlib
+import gc
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -16,14 +17,14 @@ from fairseq_plugins.launch.assembly import trainer_class
 from fairseq_plugins.launch.host_threads import share_of_cores
 from fairseq_plugins.launch.trust import bind_trust
 from fairseq_plugins.planning.planner import warn_if_too_large
-from fairseq_plugins.training.persistence.writers import Writer, background_writer
+from fairseq_plugins.training.persistence.writers import background_writer
 from fsdp_mt.devices import limit_kernel_caches
 from fsdp_mt.randomness import deterministic_kernels
 
 
 def run_training(main: Callable[..., Any], cfg: DictConfig, **kwargs: Any) -> None:
     """Run `main` until it ends or a signal stops it, and until its last checkpoint is written."""
-    settings, writer = RunSettings.read(cfg), Writer()
+    settings = RunSettings.read(cfg)
     bind_trust(settings.launch.trusts_checkpoints)
     limit_kernel_caches()
     if cfg.distributed_training.distributed_rank == 0:
@@ -36,9 +37,10 @@ def run_training(main: Callable[..., Any], cfg: DictConfig, **kwargs: Any) -> No
             stack.enter_context(deterministic_kernels())
         if settings.checkpoints.write_checkpoints_asynchronously:
             writer = stack.enter_context(background_writer(settings.launch.timeout))
-            # That takes the place of fairseq's own way, which needs iopath.
+            ours = trainer_class(writer)
+            stack.enter_context(replaced(fairseq_trainer, "Trainer", ours, inspect.getmodule(main)))
+            # Our writer takes the place of fairseq's own way, which needs iopath.
             cfg = config_with(cfg, {"checkpoint.write_checkpoints_asynchronously": False})
-        ours = trainer_class(settings, writer)
-        stack.enter_context(replaced(fairseq_trainer, "Trainer", ours, inspect.getmodule(main)))
         with contextlib.suppress(signals.Stop):
             main(cfg, **kwargs)
+    gc.collect()  # a trainer and its parts refer to each other, and hold the model's memory

@@ -18,7 +18,6 @@ from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import LastLinear, Linear, joint_linear
 from fsdp_mt.nn.packing import Packing
-from fsdp_mt.torch_compat import own_children
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
 Cache = dict[str, tuple[Tensor, Tensor]]
@@ -63,8 +62,7 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, names: str, packing: Packing) -> list[Tensor]:
         """Some of "qkv", from one matmul. Each is (rows, heads, length, head_dim)."""
-        children: Any = own_children(self)  # which is faster than a module's attributes
-        joint = joint_linear(x, [children[f"{name}_proj"] for name in names])
+        joint = joint_linear(x, [getattr(self, f"{name}_proj") for name in names])
         if packing.places is not None:
             joint = packing.unpack(joint, clean=False)
         if len(names) == 1:

@@ -28,6 +28,7 @@ from fairseq_plugins.patches import (
     loading,
     update_count,
 )
+from fairseq_plugins.training.persistence.writers import Writer
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 
 # (a module, class or registry of fairseq's; a name in it; what takes its place)
@@ -43,7 +44,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (checkpoint_utils, "save_checkpoint", loading.save_checkpoint),
     (checkpoint_utils, "load_checkpoint", loading.load_checkpoint),
     (checkpoint_utils, "load_checkpoint_to_cpu", loading.load_checkpoint_to_cpu),
-    (trainer, "Trainer", assembly.trainer_class()),
+    (trainer, "Trainer", assembly.trainer_class(Writer())),
     (fully_sharded_data_parallel, "fsdp_enable_wrap", commands.fsdp_enable_wrap),
     (checkpoint_activations, "checkpoint_wrapper", checkpoint_wrapper),
     (layer_drop, "LayerDropModuleList", KeyedLayerDrop),

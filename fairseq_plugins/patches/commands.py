@@ -1,5 +1,6 @@
 """The start of fairseq's commands, and of a sharded model."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
+from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.config.settings import ShardingSettings
 from fairseq_plugins.launch import sweeps
 from fairseq_plugins.launch.launcher import launch, launch_training
@@ -17,7 +19,7 @@ from fsdp_mt.errors import FsdpMtError, describe
 def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> None:
     """fairseq's starts ranks only on GPUs, and checks nothing before it does."""
     try:
-        if _trains(main):
+        if _trains(cfg, main):
             with sweeps.as_hydras_job(cfg):
                 launch_training(cfg, main, **kwargs)
         else:
@@ -26,9 +28,13 @@ def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> None:
         raise SystemExit(describe(error)) from error
 
 
-def _trains(main: Callable[..., Any]) -> bool:
-    """Validation and decoding start here too. Only a training loop has a `Trainer` to build."""
-    return "Trainer" in getattr(main, "__globals__", ())
+def _trains(cfg: DictConfig, main: Callable[..., Any]) -> bool:
+    """Validation and decoding start here too. They load the model that `--path` names."""
+    spec = getattr(inspect.getmodule(main), "__spec__", None)
+    if spec and spec.name == "fairseq_cli.train":
+        return True
+    has_model = get_option(get_option(cfg, "common_eval"), "path")
+    return get_option(cfg, "optimizer") is not None and not has_model  # a user's own loop
 
 
 def fsdp_enable_wrap(options: DictConfig) -> AbstractContextManager[None]:

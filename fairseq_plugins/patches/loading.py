@@ -43,9 +43,8 @@ def load_checkpoint_to_cpu(
     path = PathManager.get_local_path(str(path))
     state = open_model(path, trust=trust).state
     if path.endswith("-shard0.pt") and "fsdp_metadata" in state:
-        open_checkpoint(
-            path.removesuffix("-shard0.pt") + ".pt", None, trust
-        )  # refuses mixed shards
+        # Opening the whole refuses shards of several saves.
+        open_checkpoint(path.removesuffix("-shard0.pt") + ".pt", None, trust)
     state = read_all(state)
 
     if state.get("args") is not None:

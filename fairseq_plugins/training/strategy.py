@@ -25,12 +25,12 @@ class Strategy(abc.ABC):
 
     # Setting up.
 
-    def implied_options(self) -> dict[str, Any]:
-        """Options of fairseq's that it needs, by keys like `common.bf16`."""
+    def required_options(self) -> dict[str, Any]:
+        """Options that it sets for the whole run, by keys like `optimizer.use_old_adam`."""
         return {}
 
-    def own_options(self) -> dict[str, Any]:
-        """Options that it carries out itself, with the values that fairseq's constructor gets."""
+    def hidden_options(self) -> dict[str, Any]:
+        """Options that it carries out itself. fairseq's constructor gets a copy with these off."""
         return {}
 
     def attach(self, trainer: TrainerAdapter) -> None:

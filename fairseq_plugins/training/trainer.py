@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.adapters.iterator_adapter import end_workers
 from fairseq_plugins.adapters.optimizer_adapter import forget_applied_factor
 from fairseq_plugins.adapters.trainer_adapter import Log, TrainerAdapter
-from fairseq_plugins.config.nodes import config_with
+from fairseq_plugins.config.nodes import config_with, set_options
 from fairseq_plugins.config.settings import RunSettings
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.training import uploading
@@ -48,14 +48,17 @@ class Trainer(TrainerAdapter):
         task: Any,
         model: Any,
         criterion: Any,
+        quantizer: Any,
         settings: RunSettings,
         strategy: Strategy,
     ) -> None:
         self.settings, self.strategy = settings, strategy
         self.callbacks: list[Callback] = []
         self.iterators: dict[str, Any] = {}  # the latest of each split
-        super().__init__(config_with(cfg, strategy.own_options()), task, model, criterion)
-        self.cfg = config_with(cfg, strategy.implied_options())
+        set_options(cfg, strategy.required_options())
+        for_fairseq = config_with(cfg, strategy.hidden_options())
+        super().__init__(for_fairseq, task, model, criterion, quantizer)
+        self.cfg = cfg
         self._step = settings.step
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
         self._packer = uploading.Packer.for_run(

@@ -1,6 +1,7 @@
 """Decides when a run saves and under which names, and hands its state to a writer."""
 
 import logging
+import math
 import secrets
 import shutil
 import time
@@ -47,9 +48,7 @@ class Checkpointer(Callback):
         best, is_best = loop_records.best_score(), False
         if score is not None:
             better = max if settings.maximize_best_checkpoint_metric else min
-            best = (
-                score if best is None or best != best else better(best, score)
-            )  # NaN is no record
+            best = score if best is None or math.isnan(best) else better(best, score)
             loop_records.set_best_score(best)
             is_best = score == best
         updates = self._trainer.get_num_updates()

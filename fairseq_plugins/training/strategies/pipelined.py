@@ -41,12 +41,12 @@ class Pipelined(Replicated):
         if self.gpus():
             torch.cuda.set_device(devices[-1])
 
-    def implied_options(self) -> dict[str, Any]:
+    def required_options(self) -> dict[str, Any]:
         # fairseq's flat gradients and apex's Adam both take all weights to be on one GPU.
         options = {"common.fp16_no_flatten_grads": True}
         return options | {"optimizer.use_old_adam": True} if self._has_adam else options
 
-    def own_options(self) -> dict[str, Any]:
+    def hidden_options(self) -> dict[str, Any]:
         # fairseq would expect a model of its own kind, which moves the batch for itself.
         return {"distributed_training.pipeline_model_parallel": False}
 

@@ -15,7 +15,7 @@ class Replicated(Strategy):
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
 
-    def implied_options(self) -> dict[str, Any]:
+    def required_options(self) -> dict[str, Any]:
         # fairseq flattens 16-bit gradients GPU by GPU.
         return {} if self._on_gpu else {"common.fp16_no_flatten_grads": True}
 

@@ -33,7 +33,7 @@ class Sharded(Strategy):
             )
         self._settings = settings
 
-    def own_options(self) -> dict[str, Any]:
+    def hidden_options(self) -> dict[str, Any]:
         # Our FSDP casts the weights itself. fairseq refuses bf16, which fairscale's lacks.
         return {"common.bf16": False} if self._settings.dtype == torch.bfloat16 else {}
 
