@@ -2,18 +2,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# A file stays on one worker, so that its fixtures are built once.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint bench check-gpu install
+.PHONY: demo test test-quick lint bench check-gpu install
 
 demo: $(INSTALLED)
 	@$(BIN)/fsdp-mt demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+# The unit tests that are not marked slow, and the few others that are marked quick.
+test-quick: $(INSTALLED)
+	$(PYTEST) -m quick
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # With MULTI30K=DIR, it runs on that corpus instead of made-up text.

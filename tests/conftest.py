@@ -2,6 +2,7 @@ import functools
 import os
 import platform
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +13,21 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.runs import preprocess, without_plugin  # noqa: E402
 
+UNIT = Path(__file__).parent / "unit"
+
+# As in the ranks. With more threads, pytest's workers spin for the cores that the others hold.
+torch.set_num_threads(1)
+
 # As an int8 export's README advises. CTranslate2 reads it once, and has MKL only on x86-64.
 if platform.machine() == "x86_64":
     os.environ["CT2_USE_MKL"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses among the items
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.is_relative_to(UNIT) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -122,6 +122,7 @@ def test_both_kinds_hold_the_same_and_no_shard_holds_much_more_than_its_part(sav
 @pytest.mark.parametrize(
     "name", ["format_1.pt", "format_2.pt", "format_2_sharded.pt", "format_3.pt"]
 )
+@pytest.mark.quick
 def test_a_checkpoint_of_each_format_resumes(name, data, ranks, tmp_path):
     fixture = REPO / "tests" / "fixtures" / name
     options = (PLUGIN, OURS, SAVERS, "--encoder-layers 1 --decoder-layers 1 --max-update 4")

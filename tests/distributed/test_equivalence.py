@@ -11,8 +11,13 @@ from tests.support.compare import relative_error
 from tests.support.equivalence import BOUNDS, check, hybrid
 from tests.support.mixes import FROZEN, Mix
 
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.quick] * (seed < 6))
+    for seed in range(int(os.environ.get("MIXES", 60)))
+]
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MIXES", 60))))
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_mix_gives_the_gradients_of_one_plain_process(seed, ranks, stock):
     check(Mix.draw(seed), ranks, stock)
 

@@ -139,6 +139,7 @@ def test_an_epoch_on_many_layouts_has_each_sample_once(epoch, data, ranks, tmp_p
     assert seen == epoch
 
 
+@pytest.mark.quick
 def test_sharded_state_can_be_added_and_dropped(data, ranks, tmp_path):
     def run(name, *more):
         return ranks(2).run(train, flags(data, tmp_path / name, PLUGIN, OURS, SAVERS, *more))[0]

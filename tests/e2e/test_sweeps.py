@@ -1,10 +1,20 @@
 """`--multirun`, in `fsdp-mt train` and in `fairseq-hydra-train`."""
 
-import torch
+import os
+import sys
+from pathlib import Path
 
-from tests.support.commands import run
+import pytest
+import torch
+from hydra.core.hydra_config import HydraConfig
+
+from fairseq_plugins.config import recipes
+from fairseq_plugins.launch import ranks
+from fsdp_mt.errors import OptionError
+from tests.support.commands import REPO, run
 from tests.support.compare import load
 
+TINY = REPO / "recipes" / "tiny.yaml"
 SHORT = "task.data=data common.cpu=true optimization.max_update=2 dataset.max_tokens=200"
 
 
@@ -52,3 +62,81 @@ def test_plain_hydra_sweeps_with_spawned_ranks(here):
         assert folder.name.startswith(f"distributed_world_size-{size}_")
         assert saved["cfg"]["distributed_training"]["distributed_world_size"] == size
         assert updates(saved) == 2
+
+
+@pytest.fixture
+def plain_sweep(here, monkeypatch):
+    """The save directories of a sweep by `fairseq-hydra-train`, which gives each run a folder."""
+    from fairseq_cli import hydra_train
+
+    def note(cfg, main):
+        assert os.path.samefile(cfg.task.data, here / "data")
+        folders.append(Path(cfg.checkpoint.save_dir).absolute().relative_to(here))
+
+    def sweep(overrides, recipes="tests/fixtures/released_recipes"):
+        command = (
+            f"fairseq-hydra-train -m --config-dir {REPO / recipes} "
+            f"--config-name tiny task.data=data {overrides}"
+        )
+        monkeypatch.setattr(sys, "argv", command.split())
+        hydra_train.cli_main()
+        return folders
+
+    folders = []
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # which Hydra leaves set
+    monkeypatch.setattr(ranks, "launch_training", note)
+    monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
+    return sweep
+
+
+@pytest.mark.parametrize("save_dir", ["checkpoints", "{here}/all"])
+def test_a_recipe_that_lets_hydra_change_folders_finds_its_data(save_dir, here, plain_sweep):
+    folders = plain_sweep(f"common.seed=1,2 checkpoint.save_dir={save_dir.format(here=here)}")
+    assert len(set(folders)) == 2
+    assert {path.parts[0] for path in folders} == {"all" if "all" in save_dir else "multirun"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("common.seed=1,2 hydra.sweep.dir=out", "out/0/checkpoints out/1/checkpoints"),
+        ("common.seed=1,2 checkpoint.save_dir=HERE/${common.seed}", "1 2"),
+        ("common.seed=1,2 checkpoint.save_dir='HERE/${hydra:job.num}'", "0 1"),
+        ("checkpoint.save_dir=HERE/a,HERE/b", "a b"),
+    ],
+)
+def test_paths_that_a_command_keeps_apart_stay_as_they_are(overrides, expected, here, plain_sweep):
+    folders = plain_sweep(overrides.replace("HERE", str(here)), "recipes")
+    assert folders == list(map(Path, expected.split()))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "hydra.sweep.dir=out hydra.sweep.subdir=.",
+        "checkpoint.save_dir=every_${common.log_interval}",
+    ],
+)
+def test_paths_that_runs_would_still_share_are_set_apart(overrides, plain_sweep):
+    first, second = plain_sweep(f"common.seed=1,2 {overrides}", "recipes")
+    assert first.parent == second.parent
+    assert (first.name[:6], second.name[:6]) == ("seed-1", "seed-2")
+
+
+def test_plain_hydras_only_run_keeps_its_save_directory(here, plain_sweep, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    overrides = f"checkpoint.save_dir={here}/run distributed_training.distributed_port=29500"
+    assert plain_sweep(f"{overrides} optimization.update_freq=[1,2]") == [Path("run")]
+
+
+@pytest.mark.parametrize(
+    ("variable", "launcher"),
+    [("TORCHELASTIC_RUN_ID", "torchrun"), ("SLURM_STEP_NUM_TASKS", "several SLURM tasks")],
+)
+def test_a_sweep_under_a_launcher_is_refused(variable, launcher, plain_sweep, monkeypatch):
+    monkeypatch.setenv(variable, "2")
+    overrides = "common.seed=1,2 distributed_training.distributed_port=29500"
+    with pytest.raises(OptionError, match=launcher):
+        recipes.compose_sweep(TINY, overrides.split())
+    with pytest.raises(SystemExit, match=launcher):
+        plain_sweep(overrides)

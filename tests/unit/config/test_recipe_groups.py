@@ -72,6 +72,7 @@ def compose(request):
 
 
 @pytest.mark.parametrize("name", ["tiny", "multi30k", "pipeline"])
+@pytest.mark.slow
 def test_a_released_recipe_keeps_its_values(name, compose):
     overrides = "task.data=DIR +model.offload_activations=true"
     now, then = (compose(folder / f"{name}.yaml", overrides) for folder in (RECIPES, RELEASED))
@@ -85,6 +86,7 @@ def test_a_released_recipe_keeps_its_values(name, compose):
         "model=transformer_iwslt_de_en ~model.dropout distributed_training.cpu_offload=false",
     ],
 )
+@pytest.mark.slow
 def test_released_overrides_keep_their_meaning(overrides):
     now, then = (ours(folder / "tiny.yaml", overrides) for folder in (RECIPES, RELEASED))
     assert OmegaConf.to_container(now) == OmegaConf.to_container(then)
@@ -98,6 +100,7 @@ def test_each_architecture_and_strategy_has_its_file():
 
 
 @pytest.mark.parametrize("memory", MEMORY)
+@pytest.mark.slow
 def test_a_memory_strategy_passes_the_checks(memory, prepared):
     cfg = ours(RECIPES / "tiny.yaml", f"memory={memory} task.data={prepared} common.cpu=true")
     assert memory_of(cfg) == MEMORY[memory]

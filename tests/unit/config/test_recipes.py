@@ -44,6 +44,7 @@ def build(options, vocabulary=31):
 
 @pytest.mark.parametrize("way", ["flags", "fsdp-mt train", "plain Hydra"])
 @pytest.mark.parametrize("arch", SIZES)
+@pytest.mark.slow
 def test_an_architecture_has_its_sizes_and_m2m_100s_layout(arch, way):
     model = build(model_options(arch, way))
     for stack in (model.encoder, model.decoder):
@@ -108,6 +109,7 @@ def test_a_recipe_can_use_a_stock_architecture():
         ("max_update", "Write KEY=VALUE"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_override_is_refused(override, message):
     with pytest.raises(OptionError) as refusal:
         compose(override)

@@ -3,16 +3,15 @@
 import logging
 import os
 import signal
-import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from fairseq.logging import progress_bar
-from hydra.core.hydra_config import HydraConfig
 
-from fairseq_plugins.launch import recipe_runs, signals, sweeps
+from fairseq_plugins.config import recipes
+from fairseq_plugins.launch import signals, sweeps
 from fairseq_plugins.launch.sweeps import run_name
 from fairseq_plugins.patches import commands
 from fsdp_mt.errors import OptionError
@@ -32,6 +31,7 @@ def test_a_run_ends_its_trace_and_its_weights_and_biases_run(monkeypatch):
     wandb.finish.assert_called_once_with()
 
 
+@pytest.mark.slow
 def test_the_same_command_trains_only_the_runs_that_have_not_ended(here, monkeypatch):
     trained = []
     monkeypatch.setattr(recipe_runs, "train", lambda cfg: trained.append(cfg.common.seed))
@@ -45,71 +45,6 @@ def test_the_same_command_trains_only_the_runs_that_have_not_ended(here, monkeyp
     os.truncate(paths[3], 100)
     recipe_runs.train_sweep(runs)
     assert trained == [3, 4, 5]
-
-
-@pytest.fixture
-def plain_sweep(here, monkeypatch):
-    """The save directories of a sweep by `fairseq-hydra-train`, which gives each run a folder."""
-    from fairseq_cli import hydra_train
-
-    def note(cfg, main):
-        assert os.path.samefile(cfg.task.data, here / "data")
-        folders.append(Path(cfg.checkpoint.save_dir).absolute().relative_to(here))
-
-    def sweep(overrides, recipes="tests/fixtures/released_recipes"):
-        command = (
-            f"fairseq-hydra-train -m --config-dir {REPO / recipes} "
-            f"--config-name tiny task.data=data {overrides}"
-        )
-        monkeypatch.setattr(sys, "argv", command.split())
-        hydra_train.cli_main()
-        return folders
-
-    folders = []
-    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # which Hydra leaves set
-    monkeypatch.setattr(commands, "launch_training", note)
-    monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
-    return sweep
-
-
-@pytest.mark.parametrize("save_dir", ["checkpoints", "{here}/all"])
-def test_a_recipe_that_lets_hydra_change_folders_finds_its_data(save_dir, here, plain_sweep):
-    folders = plain_sweep(f"common.seed=1,2 checkpoint.save_dir={save_dir.format(here=here)}")
-    assert len(set(folders)) == 2
-    assert {path.parts[0] for path in folders} == {"all" if "all" in save_dir else "multirun"}
-
-
-@pytest.mark.parametrize(
-    ("overrides", "expected"),
-    [
-        ("common.seed=1,2 hydra.sweep.dir=out", "out/0/checkpoints out/1/checkpoints"),
-        ("common.seed=1,2 checkpoint.save_dir=HERE/${common.seed}", "1 2"),
-        ("common.seed=1,2 checkpoint.save_dir='HERE/${hydra:job.num}'", "0 1"),
-        ("checkpoint.save_dir=HERE/a,HERE/b", "a b"),
-    ],
-)
-def test_paths_that_a_command_keeps_apart_stay_as_they_are(overrides, expected, here, plain_sweep):
-    folders = plain_sweep(overrides.replace("HERE", str(here)), "recipes")
-    assert folders == list(map(Path, expected.split()))
-
-
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        "hydra.sweep.dir=out hydra.sweep.subdir=.",
-        "checkpoint.save_dir=every_${common.log_interval}",
-    ],
-)
-def test_paths_that_runs_would_still_share_are_set_apart(overrides, plain_sweep):
-    first, second = plain_sweep(f"common.seed=1,2 {overrides}", "recipes")
-    assert first.parent == second.parent
-    assert (first.name[:6], second.name[:6]) == ("seed-1", "seed-2")
-
-
-def test_plain_hydras_only_run_keeps_its_save_directory(here, plain_sweep, monkeypatch):
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    overrides = f"checkpoint.save_dir={here}/run distributed_training.distributed_port=29500"
-    assert plain_sweep(f"{overrides} optimization.update_freq=[1,2]") == [Path("run")]
 
 
 def test_checkpoints_that_a_sweep_passes_over_are_named(here, caplog):
@@ -162,16 +97,3 @@ def test_a_bad_sweep_is_refused_before_its_first_run(override, message, here):
     with pytest.raises(OptionError, match=message):
         recipe_runs.train_sweep(recipe_runs.compose_sweep(TINY, [*SHORT.split(), override]))
     assert not (here / "checkpoints").exists()
-
-
-@pytest.mark.parametrize(
-    ("variable", "launcher"),
-    [("TORCHELASTIC_RUN_ID", "torchrun"), ("SLURM_STEP_NUM_TASKS", "several SLURM tasks")],
-)
-def test_a_sweep_under_a_launcher_is_refused(variable, launcher, plain_sweep, monkeypatch):
-    monkeypatch.setenv(variable, "2")
-    overrides = "common.seed=1,2 distributed_training.distributed_port=29500"
-    with pytest.raises(OptionError, match=launcher):
-        recipe_runs.compose_sweep(TINY, overrides.split())
-    with pytest.raises(SystemExit, match=launcher):
-        plain_sweep(overrides)

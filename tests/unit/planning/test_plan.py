@@ -72,6 +72,7 @@ def test_it_knows_what_the_layers_save_for_backward(overrides):
         assert actual == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_settings_that_it_names_fit_and_keep_the_update(plan):
     machine = "--ranks 64 --json --device-memory"
     lavish = "model.checkpoint_activations=false distributed_training.cpu_offload=false"
@@ -112,6 +113,7 @@ def test_it_knows_what_each_setting_keeps_on_the_device(plan):
 
 
 @pytest.mark.parametrize("machine", ["common.cpu=true", "--device-memory 80"])
+@pytest.mark.slow
 def test_the_workers_of_training_and_of_each_validation_set_count(machine, plan):
     def host(overrides):
         return plan(f"{overrides} {machine} --vocab-size 99 --json")["host"]
@@ -171,6 +173,7 @@ def test_train_warns_of_settings_that_will_not_fit(data, tmp_path, monkeypatch, 
     ],
 )
 @pytest.mark.parametrize("gigabytes", [14, 80])
+@pytest.mark.slow
 def test_its_overrides_give_the_run_that_it_has_priced(start, gigabytes):
     def planned(*more):
         cfg = compose(" ".join(["model=fsdp_transformer_m2m_12b dataset.max_tokens=8192", *more]))
