@@ -9,7 +9,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 
 from fairseq_plugins.config import recipes
-from fairseq_plugins.launch import ranks
+from fairseq_plugins.patches import commands
 from fsdp_mt.errors import OptionError
 from tests.support.commands import REPO, run
 from tests.support.compare import load
@@ -84,7 +84,7 @@ def plain_sweep(here, monkeypatch):
 
     folders = []
     monkeypatch.setattr(HydraConfig.instance(), "cfg", None)  # which Hydra leaves set
-    monkeypatch.setattr(ranks, "launch_training", note)
+    monkeypatch.setattr(commands, "launch_training", note)
     monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
     return sweep
 

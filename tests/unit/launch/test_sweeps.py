@@ -10,10 +10,8 @@ import pytest
 import torch
 from fairseq.logging import progress_bar
 
-from fairseq_plugins.config import recipes
-from fairseq_plugins.launch import signals, sweeps
+from fairseq_plugins.launch import recipe_runs, signals, sweeps
 from fairseq_plugins.launch.sweeps import run_name
-from fairseq_plugins.patches import commands
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding.runtime import trace
 from tests.support.commands import REPO
