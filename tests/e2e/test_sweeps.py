@@ -8,7 +8,7 @@ import pytest
 import torch
 from hydra.core.hydra_config import HydraConfig
 
-from fairseq_plugins.config import recipes
+from fairseq_plugins.launch import recipe_runs
 from fairseq_plugins.patches import commands
 from fsdp_mt.errors import OptionError
 from tests.support.commands import REPO, run
@@ -137,6 +137,6 @@ def test_a_sweep_under_a_launcher_is_refused(variable, launcher, plain_sweep, mo
     monkeypatch.setenv(variable, "2")
     overrides = "common.seed=1,2 distributed_training.distributed_port=29500"
     with pytest.raises(OptionError, match=launcher):
-        recipes.compose_sweep(TINY, overrides.split())
+        recipe_runs.compose_sweep(TINY, overrides.split())
     with pytest.raises(SystemExit, match=launcher):
         plain_sweep(overrides)
