@@ -12,7 +12,8 @@ from fsdp_mt.batching.packed import PackedBatch
 class Callback:
     """The trainer calls these methods on every rank. A subclass overrides those that it needs.
 
-    They stand in the order of their calls. None may wait for the device during an update.
+    They stand in the order of their calls. During an update, none may read a tensor's value,
+    because on a GPU that waits for the device.
     """
 
     def before_loading_epoch(self) -> None:
@@ -25,7 +26,13 @@ class Callback:
         """The update's micro-batches come next."""
 
     def after_micro_batch(self, sample: Any, batch: PackedBatch | None) -> None:
-        """For each micro-batch that is no dummy. `sample` is still on the host."""
+        """For each micro-batch that is no dummy.
+
+        Args:
+            sample: as the task's dataset collated it. `ntokens` and `nsentences` are plain numbers.
+            batch: its packed form, whose `lengths` is a numpy array. It is None if the run has
+                neither our model nor our criterion.
+        """
 
     def numbers_to_sum(self) -> Sequence[float]:
         """This rank's numbers, of which every rank must give as many.

@@ -25,7 +25,7 @@ class PackedBatch:
     buffer: Tensor
     shapes: dict[str, tuple[int, ...]]  # of the tensors in the buffer, in their order
     padded_target: torch.Size  # (sentences, length), as the criterion has it
-    real_tokens: tuple[int, int]  # of the sources and of the targets
+    lengths: np.ndarray  # (2, sentences): of the sources and the targets. They stay on the host
     row_shape: Shape | None  # if sentences share rows
 
     @classmethod
@@ -38,13 +38,12 @@ class PackedBatch:
             for side, grid in zip(_SIDES, (source, target), strict=True)
             for name, tensor in _describe_padded(grid, pad, device).items()
         }
-        return cls._join(tensors, target.shape, None)
+        return cls._join(tensors, target.shape, _lengths(source, target, pad), None)
 
     @classmethod
     def in_rows(cls, source: Tensor, target: Tensor, pad: int, usual: Shape) -> "PackedBatch":
         """With several sentences in a row. Batches of one `row_shape` have the same `shapes`."""
-        grids = source.numpy(), target.numpy()
-        lengths = np.stack([(grid != pad).sum(axis=1) for grid in grids])
+        grids, lengths = (source.numpy(), target.numpy()), _lengths(source, target, pad)
         placement = rows.place(lengths, usual)
         tensors = {
             f"{side}_{name}": torch.from_numpy(array)
@@ -52,16 +51,19 @@ class PackedBatch:
             for name, array in _describe_rows(grids[number], pad, placement, number).items()
         }
         del tensors["source_origins"]
-        return cls._join(tensors, target.shape, placement.shape)
+        return cls._join(tensors, target.shape, lengths, placement.shape)
 
     @classmethod
     def _join(
-        cls, tensors: dict[str, Tensor], padded_target: torch.Size, row_shape: Shape | None
+        cls,
+        tensors: dict[str, Tensor],
+        padded_target: torch.Size,
+        lengths: np.ndarray,
+        row_shape: Shape | None,
     ) -> "PackedBatch":
-        source, target = (int(tensors[f"{side}_segments"].count_nonzero()) for side in _SIDES)
         buffer = torch.cat([tensor.flatten() for tensor in tensors.values()])
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        return cls(buffer, shapes, padded_target, (source, target), row_shape)
+        return cls(buffer, shapes, padded_target, lengths, row_shape)
 
     def pin_memory(self) -> "PackedBatch":
         """torch's DataLoader calls this."""
@@ -119,6 +121,10 @@ class PackedBatch:
             shares_rows,
             None if shares_rows else (tensors[f"{side}_words"], tensors[f"{side}_inverse"]),
         )
+
+
+def _lengths(source: Tensor, target: Tensor, pad: int) -> np.ndarray:
+    return np.stack([(grid.numpy() != pad).sum(axis=1) for grid in (source, target)])
 
 
 def _describe_padded(grid: Tensor, pad: int, device: torch.device) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ class Utilization(Callback):
 
     def after_micro_batch(self, sample: Any, batch: PackedBatch | None) -> None:
         if batch is not None:
-            sizes = batch.real_tokens
+            sizes = batch.lengths.sum(axis=1).tolist()
             self._work += self._flops_of(*sizes), sum(sizes), batch.computed_tokens
         elif self._rate is not None and "ntokens" in sample:
             lengths = sample.get("net_input", {}).get("src_lengths")

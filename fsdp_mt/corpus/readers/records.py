@@ -15,6 +15,7 @@ Labels = tuple[str, ...]
 Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their values
 
 # A reader yields every record of a file, with labels as the file has them, like "EN-us" or "id".
+# If users may name them freely, it passes them through `options.relabel`, which applies --columns.
 # A value is text, or None for an empty sentence. This module matches the labels with languages and
 # checks the values. A file is read several times, and may be left unfinished.
 Reader = Callable[[Path, ReadOptions], Iterator[Record]]
