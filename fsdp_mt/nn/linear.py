@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from fsdp_mt.devices import multiplies_natively
-from fsdp_mt.torch_compat import has_hooks, onednn_linear
+from fsdp_mt.torch_compat import current_saved_tensor_hooks, has_hooks, onednn_linear
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,10 +55,19 @@ def joint_linear(x: torch.Tensor, layers: Sequence[Any]) -> torch.Tensor:
         return layers[0](x)
     if any(map(_is_customised, layers)) or torch.is_autocast_enabled(x.device.type):
         return torch.cat([layer(x) for layer in layers], dim=-1)
-    if is_compiling():
-        weights, biases = zip(*[(layer.weight, layer.bias) for layer in layers], strict=True)
+    if is_compiling() or _can_save_copies(x):
+        weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
         return F.linear(x, torch.cat(weights), torch.cat(biases))
     return _JointLinear.apply(x, *[p for layer in layers for p in (layer.weight, layer.bias)])
+
+
+def _can_save_copies(x: torch.Tensor) -> bool:
+    """Whether autograd may save the joined weights, which costs the host less than `_JointLinear`.
+
+    Under recomputation, what it saves lasts only for the layer's own backward pass. 16 bits on a
+    CPU need the kernels that `_JointLinear` chooses.
+    """
+    return (not x.is_cpu or x.itemsize > 2) and current_saved_tensor_hooks() is not None
 
 
 def _is_customised(layer: nn.Module) -> bool:

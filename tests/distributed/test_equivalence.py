@@ -63,7 +63,9 @@ def test_the_case_of_unused_parameters_has_some():
     assert not all(decoder_runs)
 
 
-@pytest.mark.parametrize(("our_model", "precision"), [(True, "bf16"), (False, "fp32")])
+@pytest.mark.parametrize(
+    ("our_model", "precision"), [(True, "bf16"), (True, "fp32"), (False, "fp32")]
+)
 def test_with_dropout_every_policy_gives_the_same_bits(our_model, precision, ranks):
     plain = Mix(our_model=our_model, precision=precision, dropout=0.3, policy=None)
     expected, _, _ = ranks(2).run(mixes.sharded, plain)[0]
