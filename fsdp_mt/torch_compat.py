@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+_ModuleClass = TypeVar("_ModuleClass", bound=type[nn.Module])
 
 # Tensors
 
@@ -40,6 +42,28 @@ own_children: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_
 own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
 transient_buffer_names: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+
+def quick_children(*names: str) -> Callable[[_ModuleClass], _ModuleClass]:
+    """A class decorator that makes these children of a module quick to look up.
+
+    torch finds a child only after Python's own search has failed, which is slow.
+    """
+
+    def child(name: str) -> property:
+        def get(module: nn.Module) -> nn.Module | None:
+            if name not in module._modules:
+                raise AttributeError(name)
+            return module._modules[name]
+
+        return property(get)
+
+    def decorate(module_class: _ModuleClass) -> _ModuleClass:
+        for name in names:
+            setattr(module_class, name, child(name))
+        return module_class
+
+    return decorate
 
 
 def set_own_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:

@@ -18,6 +18,7 @@ from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import LastLinear, Linear, joint_linear
 from fsdp_mt.nn.packing import Packing
+from fsdp_mt.torch_compat import quick_children
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
 Cache = dict[str, tuple[Tensor, Tensor]]
@@ -43,6 +44,7 @@ def use_torchs_dropout(model: nn.Module) -> None:
             module.by_torch = True
 
 
+@quick_children("q_proj", "k_proj", "v_proj", "out_proj", "dropout_module")
 class Attention(nn.Module):
     """Multi-head attention with the parameter names and initial values of fairseq's."""
 
@@ -78,6 +80,8 @@ class Attention(nn.Module):
         return self.out_proj(packing.pack(mixed.transpose(1, 2)).flatten(start_dim=1))
 
 
+@quick_children("self_attn", "self_attn_layer_norm", "dropout_module")
+@quick_children("fc1", "fc2", "final_layer_norm", "activation_dropout_module")
 class _Layer(nn.Module):
     """What both kinds of layer share. Parameters are made in fairseq's order, so a seed gives
     the same initial weights here and there."""
@@ -151,6 +155,7 @@ class EncoderLayer(_Layer):
             state_dict.pop(f"{name}.{copy}", None)
 
 
+@quick_children("encoder_attn", "encoder_attn_layer_norm")
 class DecoderLayer(_Layer):
     def __init__(self, cfg: TransformerConfig) -> None:
         side = cfg.decoder
