@@ -20,10 +20,12 @@ class AmbiguousLabels(Exception):
 def find_pair(labels: Sequence[str], pair: Pair, wanted: Sequence[Pair]) -> tuple[int, int] | None:
     """The positions of the source's label and the target's, if there are both.
 
+    Where the `wanted` directions have several varieties of a language, a label serves the closest.
+
     CLDR takes sh for sr, but corpora have both. So text that has the very codes of another of the
     `wanted` directions is not this one's too, unless the two differ only in script or region.
     """
-    source, target = (_closest(labels, *order) for order in (pair, pair.reversed()))
+    source, target = (_closest(labels, order, wanted) for order in (pair, pair.reversed()))
     if not (source and target):
         return None
     for language, found in zip(pair, (source, target), strict=True):
@@ -63,14 +65,40 @@ def new_languages(codes: Iterable[str], known: Sequence[str]) -> list[str]:
     return new
 
 
-def _closest(labels: Sequence[str], language: str, other: str) -> list[int]:
-    """A label that fits the other language as well, like en in en_US-en_GB, counts for neither."""
+def _closest(labels: Sequence[str], pair: Pair, wanted: Sequence[Pair]) -> list[int]:
+    """The source's best labels. One that fits the target as well, like en in en_US-en_GB, isn't."""
+    language, other = pair
     scores = [_closeness(label, language) for label in labels]
+    scores = [
+        0 if score and _is_contested(label, pair, wanted) else score
+        for label, score in zip(labels, scores, strict=True)
+    ]
     if other != language:
         rivals = (_closeness(label, other) for label in labels)
         scores = [own * (own > rival) for own, rival in zip(scores, rivals, strict=True)]
     best = max(scores, default=0)
     return [index for index, score in enumerate(scores) if score == best > 0]
+
+
+def _is_contested(label: str, pair: Pair, wanted: Sequence[Pair]) -> bool:
+    """Whether another wanted variety has a better claim to the label than the pair's source.
+
+    An equal claim counts only if both would get the same sentence pairs, as en-pt_BR and en-pt_PT
+    would from text in pt.
+    """
+    own = _likeness(label, pair.source)
+    for rival, partner in (*wanted, *(each.reversed() for each in wanted)):
+        if fits(label, rival) and _subtags(rival) != _subtags(pair.source):
+            claim = _likeness(label, rival)
+            if claim > own or (claim == own and partner == pair.target):
+                return True
+    return False
+
+
+def _likeness(label: str, language: str) -> tuple[int, int]:
+    """Higher for more scripts and regions in common, and then for fewer that only one has."""
+    has, needs = set(_subtags(label)[1:]), set(_subtags(language)[1:])
+    return len(has & needs), -len(has ^ needs)
 
 
 @functools.lru_cache(4096)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsdp_mt.corpus.compression import without_compression
+from fsdp_mt.corpus.languages import fits
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.formats import format_names, reader_by_start, reader_by_suffix
 from fsdp_mt.corpus.readers.parallel_text import ParallelText, among_files, at_prefix, named_files
@@ -30,13 +31,13 @@ def find_corpora(paths: Sequence[str], options: ReadOptions) -> dict[Pair, list[
     for path, source in sources.items():
         corpora = {pair: corpus for pair in options.pairs if (corpus := source.corpus(pair))}
         if not corpora:
-            raise _not_found([path], options.pairs[0], source)
+            raise _not_found([path], options.pairs[0], source, options)
         for pair, corpus in corpora.items():
             if corpus not in found[pair]:
                 found[pair].append(corpus)
     for pair in options.pairs:
         if not found[pair]:
-            raise _not_found(paths, pair, sources[paths[0]])
+            raise _not_found(paths, pair, sources[paths[0]], options)
     return found
 
 
@@ -85,5 +86,15 @@ def _needed_files(prefix: Path, pair: Pair) -> str:
     )
 
 
-def _not_found(paths: Sequence[str], pair: Pair, source: _Source) -> DataError:
-    return DataError(f"There is no {pair} corpus at {', '.join(paths)}. {source.why_not(pair)}")
+def _not_found(
+    paths: Sequence[str], pair: Pair, source: _Source, options: ReadOptions
+) -> DataError:
+    message = f"There is no {pair} corpus at {', '.join(paths)}. {source.why_not(pair)}"
+    codes = dict.fromkeys(code for each in options.pairs for code in each)
+    for language in pair:
+        if len(varieties := [code for code in codes if fits(language.split("_")[0], code)]) > 1:
+            message += (
+                f" As --pairs has {' and '.join(varieties)}, text serves only the one that is "
+                "closest to its label."
+            )
+    return DataError(message)
