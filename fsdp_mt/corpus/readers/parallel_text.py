@@ -1,4 +1,4 @@
-"""Parallel text: one file for each language, and one line for each pair."""
+"""Parallel text: one file for each language, and one line or SGML segment for each pair."""
 
 import glob
 import itertools
@@ -13,24 +13,50 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.text import read_lines
 from fsdp_mt.errors import DataError, OptionError
 
+_SGML_WITHIN = 20  # lines
+_SGML_TAG = re.compile(r"(?i)<(?:srcset|refset|tstset|mteval)[\s>]|<seg\s+id\s*=")
+
 
 @dataclass(frozen=True)
 class ParallelText:
     files: tuple[Path, Path]  # source, target
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        for source, target in itertools.zip_longest(*map(read_lines, self.files)):
+        if all(map(_is_sgml, self.files)):
+            from fsdp_mt.corpus.readers.sgml import pair_segments  # `doctor` must run without lxml
+
+            return pair_segments(self.files)
+        return self._by_position()
+
+    def _by_position(self) -> Iterator[tuple[str, str]]:
+        for source, target in itertools.zip_longest(*map(_sentences, self.files)):
             if source is not None and target is not None:
                 yield source, target
             elif (source or target or "").strip():  # blank lines at the end of one file are no harm
-                counts = [sum(1 for _ in read_lines(path)) for path in self.files]
+                counts = [sum(1 for _ in _sentences(path)) for path in self.files]
+                units = ["segments" if _is_sgml(path) else "lines" for path in self.files]
                 raise DataError(
-                    f"{self.files[1]} has {counts[1]:,} lines but {self.files[0]} has "
-                    f"{counts[0]:,}. Parallel files need one line per pair."
+                    f"{self.files[1]} has {counts[1]:,} {units[1]} but {self.files[0]} has "
+                    f"{counts[0]:,}{'' if units[0] == units[1] else f' {units[0]}'}. "
+                    "Parallel files need one line per pair."
                 )
 
     def reversed(self) -> "ParallelText":
         return ParallelText(self.files[::-1])
+
+
+def _is_sgml(path: Path) -> bool:
+    """By its content, because these files are also called NAME.xml, or just NAME.en."""
+    start = "\n".join(itertools.islice(read_lines(path), _SGML_WITHIN)).lstrip()
+    return start.startswith("<") and _SGML_TAG.search(start) is not None
+
+
+def _sentences(path: Path) -> Iterator[str]:
+    if not _is_sgml(path):
+        return read_lines(path)
+    from fsdp_mt.corpus.readers.sgml import read_segments
+
+    return (text for _, text in read_segments(path).values())
 
 
 def named_files(text: str) -> dict[str, Path] | None:
