@@ -9,6 +9,8 @@ import sentencepiece
 
 from fsdp_mt.errors import DataError, OptionError
 
+_SPACE = "\u2581"  # as sentencepiece writes it
+
 
 class Subwords:
     def __init__(self, model: bytes) -> None:
@@ -70,6 +72,17 @@ class Subwords:
     def characters(self, lines: Iterable[str]) -> set[str]:
         """Those of the lines, once the model has normalized them."""
         return set().union(*(self._processor.normalize(_without_tabs(line)) for line in lines))
+
+    def lost_characters(self, lines: Iterable[str]) -> dict[str, int]:
+        """How often the lines have each character that normalization drops or makes a space."""
+        text = "".join(lines)
+        return {each: text.count(each) for each in sorted(set(text)) if self._loses(each)}
+
+    def _loses(self, character: str) -> bool:
+        if character.isspace() or character == _SPACE:
+            return False
+        # Digits, because nothing is composed with them.
+        return self._processor.normalize(f"0{character}0").replace(_SPACE, "") == "00"
 
     def pieces(self) -> list[str | None]:
         """The piece of each number, or None for one that doesn't stand for text."""

@@ -6,6 +6,7 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,13 @@ from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.corpus.subwords import Subwords
+
+
+class _Side(NamedTuple):
+    """One language of a batch."""
+
+    encoded: Binarized
+    lost: dict[str, int]
 
 
 def prepare(
@@ -72,6 +80,7 @@ def _train_subwords(splits: Sequence[Split], vocabulary: SubwordOptions) -> Subw
 def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: WorkerPool) -> report.Report:
     binarizer = _binarizer(out, symbols)
     unknown: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    lost: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     entries: dict[str, report.Report] = collections.defaultdict(dict)
     for split in splits:
         prefixes = {code: out / f"{split.name}.{split.pair}.{code}" for code in split.pair}
@@ -81,10 +90,11 @@ def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: WorkerPoo
         parts, size = split.parts(split.chosen), split.count(split.takes)
         with progress.counter(f"binarizing {split.name} {split.pair}", size) as bar:
             for sides in workers.map(functools.partial(_encode, out, symbols), parts):
-                for language, encoded in dict(zip(split.pair, sides, strict=True)).items():
-                    writers[language].add(encoded)
-                    unknown[language].update(encoded.unknown)
-                bar.update(len(sides[0].sizes))
+                for language, side in dict(zip(split.pair, sides, strict=True)).items():
+                    writers[language].add(side.encoded)
+                    unknown[language].update(side.encoded.unknown)
+                    lost[language].update(side.lost)
+                bar.update(len(sides[0].encoded.sizes))
         tokens = {language: writer.finish() for language, writer in writers.items()}
         for pair in split.directions:
             entries[split.name][str(pair)] = report.describe_split(split, tokens)
@@ -99,6 +109,7 @@ def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: WorkerPoo
         "vocabulary": len(binarizer.symbols),
         "byte_fallback": binarizer.has_bytes,
         "unknown_characters": {code: report.describe_unknown(c) for code, c in unknown.items()},
+        "lost_characters": {code: report.describe_lost(c) for code, c in lost.items() if c},
         "warnings": [warning for split in splits for warning in split.warnings],
     }
 
@@ -115,11 +126,20 @@ def _write_raw(split: Split, out: Path) -> None:
 
 
 @functools.lru_cache(1)
-def _binarizer(draft: Path, symbols: Path) -> Binarizer:
+def _subwords(draft: Path) -> Subwords:
     """Each process loads the model once. No two runs have the same draft."""
-    return Binarizer(Subwords.load(draft / folder.SUBWORD_MODEL), json.loads(symbols.read_text()))
+    return Subwords.load(draft / folder.SUBWORD_MODEL)
 
 
-def _encode(draft: Path, symbols: Path, part: tuple[PairBatch, np.ndarray]) -> list[Binarized]:
+@functools.lru_cache(1)
+def _binarizer(draft: Path, symbols: Path) -> Binarizer:
+    return Binarizer(_subwords(draft), json.loads(symbols.read_text()))
+
+
+def _encode(draft: Path, symbols: Path, part: tuple[PairBatch, np.ndarray]) -> list[_Side]:
     batch, chosen = part
-    return [_binarizer(draft, symbols).encode(lines) for lines in batch.read(chosen)]
+    binarizer, subwords = _binarizer(draft, symbols), _subwords(draft)
+    return [
+        _Side(binarizer.encode(lines), subwords.lost_characters(lines))
+        for lines in batch.read(chosen)
+    ]

@@ -2,6 +2,7 @@
 
 import collections
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,10 +52,16 @@ def describe_unknown(characters: collections.Counter[str]) -> Report:
     }
 
 
+def describe_lost(characters: collections.Counter[str]) -> Report:
+    """By code point, as most of them are invisible."""
+    return {f"U+{ord(character):04X}": count for character, count in characters.most_common()}
+
+
 def as_text(report: Report) -> str:
     splits = _table(_split_rows(report), ("left", "left", "right", "left"))
     warnings = (f"WARNING: {warning}" for warning in report["warnings"])
-    return "\n".join([splits, *_added_lines(report), *_unknown_lines(report), *warnings])
+    characters = [*_added_lines(report), *_unknown_lines(report), *_lost_lines(report)]
+    return "\n".join([splits, *characters, *warnings])
 
 
 def _table(rows: Iterable[Sequence[str]], alignment: Sequence[str]) -> str:
@@ -98,3 +105,14 @@ def _unknown_lines(report: Report) -> Iterator[str]:
         fate = "are spelt in bytes" if report["byte_fallback"] else "become <unk>, and are lost"
         yield f"Unknown characters, which {fate}:"
         yield textwrap.indent(_table(rows, ("left", "right", "right", "left")), "    ")
+
+
+def _lost_lines(report: Report) -> Iterator[str]:
+    rows = [
+        (code, f"{count:,}", point, unicodedata.name(chr(int(point[2:], 16)), ""))
+        for code, counts in report["lost_characters"].items()
+        for point, count in counts.items()
+    ]
+    if rows:
+        yield "Lost characters, which the subword model removes or turns into spaces:"
+        yield textwrap.indent(_table(rows, ("left", "right", "left", "left")), "    ")

@@ -2,7 +2,9 @@
 
 import itertools
 
-from tests.support.data_folders import prepare, write
+import sentencepiece
+
+from tests.support.data_folders import prepare, report, write
 
 
 def test_counts_are_aligned_and_characters_stay_as_they_are(tmp_path, capsys):
@@ -16,3 +18,24 @@ def test_counts_are_aligned_and_characters_stay_as_they_are(tmp_path, capsys):
         "Unknown characters, which are spelt in bytes:",
         "    en 1 (1 distinct): 0",
     ]
+
+
+def test_characters_that_normalization_loses_are_named(tmp_path, capsys):
+    german = ["Auf\u200clage", "Schilf\u200cinsel\x01", "\ufb01x\xa0und u\u0308ber"]
+    write(tmp_path, train_en=["edition", "reed island", "fast and over"], train_de=german)
+    write(tmp_path, dev_en=["a\u200bb"], dev_de=["c"])
+    sentencepiece.SentencePieceTrainer.train(
+        input=tmp_path / "train.en",
+        model_prefix=tmp_path / "nfkc",
+        vocab_size=30,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    prepare(tmp_path, f"--valid={tmp_path}/dev", f"--spm={tmp_path}/nfkc.model")
+    lost = {"en": {"U+200B": 1}, "de": {"U+200C": 2, "U+0001": 1}}
+    assert report(tmp_path)["lost_characters"] == lost
+    assert "    de 2 U+200C ZERO WIDTH NON-JOINER" in capsys.readouterr().out.splitlines()
+
+    prepare(tmp_path, f"--valid={tmp_path}/dev", "--overwrite")  # our own subwords lose nothing
+    assert report(tmp_path)["lost_characters"] == {}
+    assert "Lost" not in capsys.readouterr().out
