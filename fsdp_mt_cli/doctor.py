@@ -1,8 +1,9 @@
-"""Check the installation and this machine, and say how to mend what is wrong."""
+"""Check the installation and this machine, or a data folder, and say how to mend what is wrong."""
 
 import argparse
 import itertools
 import sys
+from pathlib import Path
 
 from fsdp_mt_cli.arguments import positive
 
@@ -15,12 +16,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=120,
         help="for each check (default: %(default)s)",
     )
+    parser.add_argument(
+        "--data",
+        metavar="DIR",
+        type=Path,
+        nargs="+",
+        help="read these data folders whole, instead of checking the machine",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_mt_cli.diagnosis import installation, probe_runner
+    from fsdp_mt_cli.diagnosis import data_folder, installation, probe_runner
 
-    findings = itertools.chain(installation.check(), probe_runner.check(args.timeout))
+    if args.data:
+        findings = itertools.chain.from_iterable(map(data_folder.check, args.data))
+    else:
+        findings = itertools.chain(installation.check(), probe_runner.check(args.timeout))
     problems = 0
     # Each line is printed as soon as it is known, because a later check may hang.
     for topic, text, remedy in findings:

@@ -13,10 +13,8 @@ from fairseq_plugins.config.modes import fsdp_options, stock_only_feature
 from fairseq_plugins.config.nodes import flag, get_option, set_option
 from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
-from fsdp_mt.corpus.folder import binarized_pairs
+from fairseq_plugins.tasks.data_checks import data_problems
 from fsdp_mt.errors import OptionError
-
-_MULTILINGUAL_TASKS = ("fsdp_translation", "translation_multi_simple_epoch")
 
 
 def check_run(cfg: DictConfig) -> None:
@@ -26,7 +24,7 @@ def check_run(cfg: DictConfig) -> None:
     problems = [
         *option_problems(cfg),
         *_checkpoint_problems(CheckpointSettings.read(cfg.checkpoint), stock_feature),
-        *_task_file_problems(cfg),
+        *(list(_task_file_problems(cfg)) or data_problems(cfg)),
     ]
     if problems:
         raise OptionError("\n".join(problems))
@@ -64,33 +62,3 @@ def _task_file_problems(cfg: DictConfig) -> Iterator[str]:
     for name in (*names, "sampling_weights_from_file"):
         if (path := get_option(cfg.task, name)) and not os.path.isfile(path):
             yield f"{flag(name)} {path} does not exist. Check the path."
-    if get_option(cfg.task, "_name") in _MULTILINGUAL_TASKS:
-        yield from _multilingual_data_problems(cfg)
-
-
-def _multilingual_data_problems(cfg: DictConfig) -> Iterator[str]:
-    data = get_option(cfg.task, "data")
-    if not data:
-        yield "No data folder is given. Add task.data=DIR, with a folder from `fsdp-mt prepare`."
-        return
-    if os.path.isfile(data):  # it lists the folders
-        return
-    folders = [Path(folder) for folder in data.split(os.pathsep)]
-    if missing := [str(folder) for folder in folders if not folder.is_dir()]:
-        yield f"The data folder {missing[0]} does not exist. Make it with `fsdp-mt prepare`."
-        return
-
-    def directions(split: str, within: list[Path]) -> set[str]:
-        pairs = [pair for folder in within for pair in binarized_pairs(folder, split)]
-        return {str(pair) for pair in pairs} | {str(pair.reversed()) for pair in pairs}
-
-    wanted = get_option(cfg.task, "lang_pairs") or directions(cfg.dataset.train_subset, folders)
-    if isinstance(wanted, str):
-        wanted = [] if os.path.isfile(wanted) else [pair.strip() for pair in wanted.split(",")]
-    splits = dict.fromkeys(cfg.dataset.valid_subset.split(","), folders[:1])
-    for split, within in ({cfg.dataset.train_subset: folders} | splits).items():
-        if absent := sorted(set(wanted) - directions(split, within)):
-            yield (
-                f"{data} has no {split} data for {', '.join(absent)}. Prepare it, or leave those "
-                "out of --lang-pairs."
-            )

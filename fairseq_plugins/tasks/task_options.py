@@ -14,7 +14,7 @@ from fairseq.dataclass import FairseqDataclass
 from fairseq.dataclass.configs import GenerationConfig
 from omegaconf import II, DictConfig, OmegaConf
 
-from fairseq_plugins.config.nodes import flag
+from fairseq_plugins.config.nodes import Node, flag, get_option
 from fsdp_mt.errors import OptionError, suggest
 
 
@@ -111,12 +111,10 @@ def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
     args = Namespace(**{"extra_symbols": None, "keep_source_eos": False} | given)
     args.dataset_impl = args.dataset_impl and str(args.dataset_impl)
     for name in ("data", "lang_pairs"):
-        value = getattr(args, name)
-        if isinstance(value, str) and os.path.isfile(value):
-            setattr(args, name, Path(value).read_text(encoding="utf-8").strip())
+        setattr(args, name, text_of(getattr(args, name)))
     for name in ("lang_pairs", "langs", "langtoks_specs", "extra_symbols"):
         if isinstance(value := getattr(args, name), str):
-            setattr(args, name, [item.strip() for item in value.split(",")])
+            setattr(args, name, names_of(value))
     for name in ("langtoks", "sampling_weights", "extra_data", "extra_lang_pairs"):
         setattr(args, name, _literal(name, getattr(args, name), dict))
     for name in ("left_pad_source", "left_pad_target"):
@@ -137,6 +135,27 @@ def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
         )
     args.eval_bleu_args = _search(getattr(args, "eval_bleu_args", None))
     return args
+
+
+def text_of(value: Any) -> Any:
+    """Some options take a file that holds their value."""
+    is_file = isinstance(value, str) and os.path.isfile(value)
+    return Path(value).read_text(encoding="utf-8").strip() if is_file else value
+
+
+def names_of(value: Any) -> list[str]:
+    """The items of an option that takes a list, or text with commas."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",")]
+    return list(value or ())
+
+
+def mapping_of(task: Node, name: str) -> dict[str, Any]:
+    """An option that takes a mapping, or the text of one."""
+    value = get_option(task, name)
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
+    return _literal(name, value, dict) or {}
 
 
 def _search(value: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""fairseq's formats, written without fairseq: the dictionary and the `mmap` dataset."""
+"""fairseq's formats, written and read without fairseq: the dictionary and the `mmap` dataset."""
 
 import collections
 import itertools
@@ -10,11 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.errors import DataError
 
 _SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
-_EOS, _UNK = _SPECIALS.index("</s>"), _SPECIALS.index("<unk>")
+EOS, _UNK = _SPECIALS.index("</s>"), _SPECIALS.index("<unk>")
 _INDEX_HEADER = struct.Struct("<9sQBQ")  # magic, version, the tokens' type, sentences
 _TYPE_CODES = {np.dtype("<u2"): 8, np.dtype("<u4"): 9}
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_OTHER_FORMATS = (b"TNTIDX", b"HUFFIDX")  # of --dataset-impl lazy, cached and huffman
+_OVERWRITE = " #fairseq:overwrite"
 
 
 @dataclass(frozen=True)
@@ -60,16 +64,34 @@ class Binarizer:
         for row, texts in zip(lossy, self._subwords.encode([lines[n] for n in lossy]), strict=True):
             tokens[ends[row] - sizes[row] : ends[row]] = [self._ids.get(t, _UNK) for t in texts]
             unknown.update("".join(text for text in texts if text not in self._ids))
-        return Binarized(np.insert(tokens, ends, _EOS), sizes + 1, unknown)
+        return Binarized(np.insert(tokens, ends, EOS), sizes + 1, unknown)
 
 
 def dictionary_text(symbols: Sequence[str]) -> str:
     """That of dict.LANG.txt, which leaves out the special symbols."""
     counts = collections.Counter(symbols)
     return "".join(
-        f"{symbol} 1{' #fairseq:overwrite' * (counts[symbol] > 1)}\n"
-        for symbol in symbols[len(_SPECIALS) :]
+        f"{symbol} 1{_OVERWRITE * (counts[symbol] > 1)}\n" for symbol in symbols[len(_SPECIALS) :]
     )
+
+
+def read_dictionary(path: Path) -> list[str]:
+    """All symbols, in the order of their ids."""
+    symbols, seen = list(_SPECIALS), set(_SPECIALS)
+    try:
+        with path.open(encoding="utf-8") as file:
+            lines = [line.rstrip() for line in file]
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path} is not UTF-8 text.") from error
+    for number, line in enumerate(lines, 1):
+        symbol, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")
+        if not (space and count.strip().lstrip("+-").isdecimal()):
+            raise DataError(f"Line {number:,} of {path} is not a symbol and its count.")
+        if symbol in seen and not line.endswith(_OVERWRITE):
+            raise DataError(f"Line {number:,} of {path} repeats the symbol {symbol!r}.")
+        symbols.append(symbol)
+        seen.add(symbol)
+    return symbols
 
 
 class DatasetWriter:
@@ -93,3 +115,57 @@ class DatasetWriter:
             file.write(sizes.data)
             file.write(offsets.data)
         return int(sizes.sum())
+
+
+@dataclass(frozen=True)
+class DatasetReader:
+    """Reads stretches of PREFIX.bin, and raises DataError where PREFIX.idx doesn't describe it."""
+
+    index: Path
+    tokens: Path
+    dtype: np.dtype
+    sentences: int
+
+    @classmethod
+    def open(cls, prefix: Path) -> "DatasetReader | None":
+        """Check the lengths of both files. None stands for another of fairseq's formats."""
+        index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+        with index.open("rb") as file:
+            header = file.read(_INDEX_HEADER.size)
+        index_bytes, token_bytes = index.stat().st_size, tokens.stat().st_size
+        if header.startswith(_OTHER_FORMATS):
+            return None
+        if len(header) < _INDEX_HEADER.size:
+            raise DataError(f"{index} is cut short: it has {index_bytes} bytes.")
+        magic, version, code, sentences = _INDEX_HEADER.unpack(header)
+        if (magic.rstrip(b"\0"), version) != (b"MMIDIDX", 1) or code not in _TYPES:
+            raise DataError(f"{index} doesn't start as an index of token ids does.")
+        if index_bytes != (needed := _INDEX_HEADER.size + 12 * sentences):
+            raise DataError(f"{index} has {index_bytes:,} bytes, but its header needs {needed:,}.")
+        if not sentences:
+            raise DataError(f"{index} lists no sentences.")
+        reader = cls(index, tokens, np.dtype(_TYPES[code]), sentences)
+        (size,), (offset,) = reader._entries(sentences - 1, sentences)
+        if token_bytes != (needed := int(offset) + int(size) * reader.dtype.itemsize):
+            raise DataError(f"{tokens} has {token_bytes:,} bytes, but {index} lists {needed:,}.")
+        return reader
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of these sentences, and their sizes."""
+        # With one more entry, stretches that follow each other are known to join up.
+        sizes, offsets = self._entries(start, min(stop + 1, self.sentences))
+        ends = offsets + sizes * self.dtype.itemsize
+        is_inside = offsets[0] >= 0 and ends[-1] <= self.tokens.stat().st_size
+        if not (is_inside and (sizes >= 0).all() and np.array_equal(ends[:-1], offsets[1:])):
+            raise DataError(
+                f"{self.index} is damaged between sentences {start + 1:,} and {stop:,}."
+            )
+        sizes = sizes[: stop - start]
+        return np.fromfile(self.tokens, self.dtype, sizes.sum(), offset=int(offsets[0])), sizes
+
+    def _entries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The index has all sizes, and then all offsets in bytes."""
+        sizes_at, offsets_at = _INDEX_HEADER.size, _INDEX_HEADER.size + 4 * self.sentences
+        sizes = np.fromfile(self.index, "<i4", stop - start, offset=sizes_at + 4 * start)
+        offsets = np.fromfile(self.index, "<i8", stop - start, offset=offsets_at + 8 * start)
+        return sizes.astype(np.int64), offsets

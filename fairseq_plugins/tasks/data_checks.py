@@ -1,0 +1,129 @@
+"""Checks the binarized files that a translation task is going to train on."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
+from fsdp_mt.corpus.folder import binarized_pairs
+from fsdp_mt.corpus.integrity import FolderCheck
+from fsdp_mt.corpus.pairs import Pair
+
+MULTILINGUAL_TASKS = ("fsdp_translation", "translation_multi_simple_epoch")
+_MOST_PROBLEMS = 10  # one wrong dictionary is a problem of every file
+
+
+@dataclass(frozen=True)
+class _Use:
+    """Corpora that a run reads."""
+
+    folders: Sequence[FolderCheck]
+    split: str
+    directions: Sequence[str]  # none means all
+    has_parts: bool  # whether train1, train2 and so on go with train
+
+    def corpora(self) -> Iterator[tuple[FolderCheck, str, Pair, Pair]]:
+        """Each with its folder and split, the direction in its files' names, and the run's."""
+        splits = re.compile(re.escape(self.split) + r"\d*" * self.has_parts)
+        for folder in self.folders:
+            for split, named in sorted(folder.corpora):
+                if not splits.fullmatch(split):
+                    continue
+                reverse = named.reversed()
+                if not self.directions or str(named) in self.directions:
+                    yield folder, split, named, named
+                elif str(reverse) in self.directions and (split, reverse) not in folder.corpora:
+                    yield folder, split, named, reverse
+
+
+def data_problems(cfg: DictConfig) -> list[str]:
+    """A sentence on each. Tasks that may lay their files out otherwise are left alone."""
+    name, data = get_option(cfg.task, "_name"), text_of(get_option(cfg.task, "data") or "")
+    is_multilingual = name in MULTILINGUAL_TASKS
+    if not (is_multilingual or name == "translation"):
+        return []
+    extra = mapping_of(cfg.task, "extra_data")
+    extra_pairs = {k: v for k, v in mapping_of(cfg.task, "extra_lang_pairs").items() if k in extra}
+    paths = [path for each in (data, *map(extra.get, extra_pairs)) for path in _paths(each)]
+    if not paths or not all(path.is_dir() for path in paths):
+        # The stock bilingual task may name a remote folder, for iopath to open.
+        return [_no_folder(paths)] if is_multilingual else []
+
+    check_of = functools.cache(FolderCheck)
+    folders, train = [check_of(path) for path in _paths(data)], cfg.dataset.train_subset
+    directions = _directions(cfg.task)
+    uses = [_Use(folders, train, directions, has_parts=True)]
+    uses += [
+        _Use([check_of(path) for path in _paths(extra[kind])], train, names_of(pairs), True)
+        for kind, pairs in extra_pairs.items()
+    ]
+    uses += [
+        _Use(folders[:1], split, directions, bool(cfg.dataset.combine_valid_subsets))
+        for split in cfg.dataset.valid_subset.split(",")
+    ]
+    problems = list(dict.fromkeys(_file_problems(cfg.task, folders[0], uses)))
+    if len(problems) > _MOST_PROBLEMS:
+        rest = len(problems) - _MOST_PROBLEMS
+        problems[_MOST_PROBLEMS:] = [f"The data has {rest} more. Run `fsdp-mt doctor --data DIR`."]
+    if is_multilingual and not problems:
+        problems += _absent_directions(uses)
+    return problems
+
+
+def _paths(data: Any) -> list[Path]:
+    return [Path(folder) for folder in str(data).split(os.pathsep)] if data else []
+
+
+def _no_folder(paths: Sequence[Path]) -> str:
+    if not paths:
+        return "No data folder is given. Add task.data=DIR, with a folder from `fsdp-mt prepare`."
+    missing = next(path for path in paths if not path.is_dir())
+    return f"The data folder {missing} does not exist. Make it with `fsdp-mt prepare`."
+
+
+def _directions(task: Any) -> list[str]:
+    languages = [get_option(task, name) for name in ("source_lang", "target_lang")]
+    if all(languages):
+        return ["-".join(languages)]
+    return names_of(text_of(get_option(task, "lang_pairs")))
+
+
+def _file_problems(task: Any, first: FolderCheck, uses: Sequence[_Use]) -> Iterator[str]:
+    more_symbols = len(names_of(get_option(task, "extra_symbols")))
+    for use in uses:
+        for folder, split, named, direction in use.corpora():
+            dictionaries = _dictionaries(task, first, direction)
+            faults = folder.corpus_problems(split, named, dictionaries.__getitem__, more_symbols)
+            yield from map(" ".join, faults)
+
+
+def _dictionaries(task: Any, first: FolderCheck, direction: Pair) -> dict[str, Path]:
+    """By language. fairseq takes those of the first folder for all folders."""
+    fixed = get_option(task, "fixed_dictionary")
+    return {
+        language: Path(get_option(task, option) or fixed or first.dictionary(language))
+        for language, option in zip(direction, ("source_dict", "target_dict"), strict=True)
+    }
+
+
+def _absent_directions(uses: Sequence[_Use]) -> Iterator[str]:
+    def present(use: _Use) -> set[str]:
+        pairs = [pair for each in use.folders for pair in binarized_pairs(each.folder, use.split)]
+        return {str(pair) for pair in pairs} | {str(pair.reversed()) for pair in pairs}
+
+    for use in uses:
+        # A lone language names monolingual data, whose files are named otherwise.
+        wanted = {name for name in use.directions or present(uses[0]) if "-" in name}
+        if absent := sorted(wanted - present(use)):
+            data = os.pathsep.join(str(each.folder) for each in use.folders)
+            yield (
+                f"{data} has no {use.split} data for {', '.join(absent)}. Prepare it, or leave "
+                "those out of --lang-pairs."
+            )

@@ -1,0 +1,130 @@
+"""Finds the files of a data folder that are missing, cut, overwritten or from another corpus."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fsdp_mt.corpus.binary import EOS, DatasetReader, read_dictionary
+from fsdp_mt.corpus.folder import MANIFEST, REPORT, prepared_pairs
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.errors import DataError
+
+_FILE_NAME = re.compile(r"(.+)\.(\w+)-(\w+)\.(\2|\3)\.(?:bin|idx)")
+_BLOCK = 4096  # sentences in one read
+_SAMPLED_BLOCKS = 5  # from the first to the last
+
+
+class Fault(NamedTuple):
+    cause: str  # it names the file
+    remedy: str = "Copy or prepare the data again."
+
+
+class FolderCheck:
+    """Reads a few blocks of each file, or with `whole` all of them."""
+
+    def __init__(self, folder: Path, whole: bool = False) -> None:
+        self.folder, self._whole = folder, whole
+        self._is_prepared = (folder / MANIFEST).is_file()
+        self.symbols: Callable[[Path], list[str]] = functools.cache(self._read_symbols)
+
+    @functools.cached_property
+    def corpora(self) -> set[tuple[str, Pair]]:
+        """The splits and directions that have files here, or that `prepare` wrote files for."""
+        matches = (_FILE_NAME.fullmatch(path.name) for path in self.folder.iterdir())
+        found = {(match[1], Pair(match[2], match[3])) for match in matches if match}
+        listed = prepared_pairs(self.folder) if self._is_prepared else []
+        for split in self._report.get("splits", ("train", "valid")):
+            entries = self._report.get("splits", {}).get(split, {})
+            for pair in (pair for pair in listed if not entries or str(pair) in entries):
+                shares_files = entries.get(str(pair)) == entries.get(str(pair.reversed()))
+                if not (shares_files and (split, pair.reversed()) in found):
+                    found.add((split, pair))
+        return found
+
+    def dictionary(self, language: str) -> Path:
+        return self.folder / f"dict.{language}.txt"
+
+    def problems(self) -> Iterator[Fault]:
+        """Those of all corpora, each against the folder's own dictionaries."""
+        for split, pair in sorted(self.corpora):
+            yield from self.corpus_problems(split, pair, self.dictionary)
+
+    def corpus_problems(
+        self, split: str, pair: Pair, dictionary_of: Callable[[str], Path], more_symbols: int = 0
+    ) -> Iterator[Fault]:
+        """The first fault of each side, and whether the sides pair up.
+
+        Args:
+            dictionary_of: gives the dictionary that a language's ids are looked up in.
+            more_symbols: the number of symbols that the run appends to it.
+        """
+        sides = []
+        for language in pair:
+            prefix, dictionary = self.folder / f"{split}.{pair}.{language}", dictionary_of(language)
+            try:
+                size = len(self.symbols(dictionary)) + more_symbols
+                if reader := DatasetReader.open(prefix):
+                    self._check_tokens(reader, dictionary, size)
+                    sides.append(reader)
+            except DataError as error:
+                yield Fault(str(error))
+            except FileNotFoundError as error:
+                yield Fault(f"{error.filename} is missing.")
+            except OSError as error:
+                yield Fault(f"{error.filename or prefix}: {error.strerror}.", "Make it readable.")
+        if len({side.sentences for side in sides}) > 1:
+            source, target = sides
+            yield Fault(
+                f"{source.index} has {source.sentences:,} sentences, but {target.index} has "
+                f"{target.sentences:,}."
+            )
+
+    @functools.cached_property
+    def _report(self) -> dict[str, Any]:
+        """It only sharpens the check: older folders have none, and training doesn't need it."""
+        if self._is_prepared:
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                report = json.loads((self.folder / REPORT).read_bytes())
+                return {"splits": dict(report["splits"]), "vocabulary": int(report["vocabulary"])}
+        return {}
+
+    def _read_symbols(self, path: Path) -> list[str]:
+        symbols, written = read_dictionary(path), self._report.get("vocabulary", 0)
+        # The last symbols are the rarest, so a sample of the text would seldom show their loss.
+        if path.parent == self.folder and path.match("dict.*.txt") and len(symbols) < written:
+            raise DataError(
+                f"{path} has {len(symbols):,} symbols, but was written with {written:,}."
+            )
+        return symbols
+
+    def _check_tokens(self, reader: DatasetReader, dictionary: Path, size: int) -> None:
+        # Other tools may end their sentences otherwise, but then they do so throughout.
+        has_eos, stray = self._is_prepared, None
+        for start in self._block_starts(reader.sentences):
+            tokens, sizes = reader.read(start, min(start + _BLOCK, reader.sentences))
+            rows = np.flatnonzero(sizes)
+            ends = tokens[sizes.cumsum()[rows] - 1]
+            has_eos = has_eos or bool((ends == EOS).any() or (ends == 0).any())
+            if stray is None and (ends != EOS).any():
+                stray = start + int(rows[ends != EOS][0]) + 1
+            if has_eos and stray:
+                raise DataError(
+                    f"{reader.tokens} is damaged, or doesn't belong to {reader.index.name}: "
+                    f"sentence {stray:,} doesn't end with </s>."
+                )
+            if (unknown := tokens[(tokens < 0) | (tokens >= size)]).size:
+                raise DataError(
+                    f"{reader.tokens} has the id {unknown[0]:,}, but {dictionary} has only "
+                    f"{size:,} symbols."
+                )
+
+    def _block_starts(self, sentences: int) -> list[int]:
+        if self._whole or sentences <= _BLOCK * _SAMPLED_BLOCKS:
+            return list(range(0, sentences, _BLOCK))
+        return np.linspace(0, sentences - _BLOCK, _SAMPLED_BLOCKS, dtype=int).tolist()
