@@ -1,6 +1,8 @@
 """Checks the binarized files that a translation task is going to train on."""
 
+import collections
 import functools
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +17,8 @@ from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
 from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.corpus.integrity import FolderCheck
 from fsdp_mt.corpus.pairs import Pair
+
+logger = logging.getLogger(__name__)
 
 MULTILINGUAL_TASKS = ("fsdp_translation", "translation_multi_simple_epoch")
 _MOST_PROBLEMS = 10  # one wrong dictionary is a problem of every file
@@ -68,7 +72,9 @@ def data_problems(cfg: DictConfig) -> list[str]:
         _Use(folders[:1], split, directions, bool(cfg.dataset.combine_valid_subsets))
         for split in cfg.dataset.valid_subset.split(",")
     ]
-    problems = list(dict.fromkeys(_file_problems(cfg.task, folders[0], uses)))
+    # With the wrong vocabulary, a folder's files would seem damaged too.
+    problems = list(_vocabulary_problems(cfg.task, folders[0], uses))
+    problems = problems or list(dict.fromkeys(_file_problems(cfg.task, folders[0], uses)))
     if len(problems) > _MOST_PROBLEMS:
         rest = len(problems) - _MOST_PROBLEMS
         problems[_MOST_PROBLEMS:] = [f"The data has {rest} more. Run `fsdp-mt doctor --data DIR`."]
@@ -93,6 +99,36 @@ def _directions(task: Any) -> list[str]:
     if all(languages):
         return ["-".join(languages)]
     return names_of(text_of(get_option(task, "lang_pairs")))
+
+
+def _vocabulary_problems(task: Any, first: FolderCheck, uses: Sequence[_Use]) -> Iterator[str]:
+    """At most one for each folder."""
+    looked_up: dict[FolderCheck, set[tuple[str, Path]]] = collections.defaultdict(set)
+    for use in uses:
+        for folder, _, _, direction in use.corpora():
+            looked_up[folder].update(_dictionaries(task, first, direction).items())
+    for folder, dictionaries in looked_up.items():
+        faults = (
+            fault
+            for language, used in sorted(dictionaries)
+            for fault in folder.vocabulary_problems(
+                language, _reference(folder, first, language, used)
+            )
+        )
+        if fault := next(faults, None):
+            if folder is first:  # the user has named the dictionary, and may know better
+                logger.warning("%s The run reads its ids with the named dictionary.", fault.cause)
+            else:
+                yield " ".join(fault)
+
+
+def _reference(folder: FolderCheck, first: FolderCheck, language: str, used: Path) -> Path:
+    """Further folders must agree with the first, whichever dictionary the options name."""
+    return (
+        used
+        if folder is first or not first.dictionary(language).is_file()
+        else first.dictionary(language)
+    )
 
 
 def _file_problems(task: Any, first: FolderCheck, uses: Sequence[_Use]) -> Iterator[str]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import DataError
 
 _FILE_NAME = re.compile(r"(.+)\.(\w+)-(\w+)\.(\2|\3)\.(?:bin|idx)")
+_PADDING = re.compile(r"madeupword\d+")
 _BLOCK = 4096  # sentences in one read
 _SAMPLED_BLOCKS = 5  # from the first to the last
 
@@ -23,6 +24,14 @@ _SAMPLED_BLOCKS = 5  # from the first to the last
 class Fault(NamedTuple):
     cause: str  # it names the file
     remedy: str = "Copy or prepare the data again."
+
+
+def _first_difference(ours: Sequence[str], theirs: Sequence[str]) -> int | None:
+    """The first id that has another symbol in each. Our text has none of fairseq's padding."""
+    for number, (own, other) in enumerate(zip(ours, theirs, strict=False)):
+        if own != other and not _PADDING.fullmatch(own):
+            return number
+    return None
 
 
 class FolderCheck:
@@ -54,6 +63,23 @@ class FolderCheck:
         """Those of all corpora, each against the folder's own dictionaries."""
         for split, pair in sorted(self.corpora):
             yield from self.corpus_problems(split, pair, self.dictionary)
+
+    def vocabulary_problems(self, language: str, used: Path) -> Iterator[Fault]:
+        """Whether the ids of this folder would mean other symbols in the dictionary `used`."""
+        own = self.dictionary(language)
+        if own == used or not (own.is_file() and used.is_file()):
+            return
+        try:
+            ours, theirs = self.symbols(own), self.symbols(used)
+        except (DataError, OSError) as error:
+            yield Fault(str(error))
+            return
+        if (number := _first_difference(ours, theirs)) is not None:
+            yield Fault(
+                f"{self.folder} has another vocabulary than {used}: id {number:,} is "
+                f"{ours[number]!r} in {own.name}, and not {theirs[number]!r}.",
+                "Give all folders one vocabulary, with `fsdp-mt prepare --spm FIRST/spm.model`.",
+            )
 
     def corpus_problems(
         self, split: str, pair: Pair, dictionary_of: Callable[[str], Path], more_symbols: int = 0

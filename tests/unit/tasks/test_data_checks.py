@@ -161,3 +161,34 @@ def test_training_samples_a_large_file_and_doctor_reads_it_whole(tmp_path, monke
     assert sum(sentences) <= 2 * 21_000
     edit(tmp_path / BIN, zero_half)
     assert len(list(FolderCheck(tmp_path).problems())) == 1
+
+
+def swap_first_symbols(content):
+    first, second, *rest = content.splitlines(keepends=True)
+    return b"".join([second, first, *rest])
+
+
+def test_a_folder_with_another_vocabulary_is_named(folder, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    edit(other / "dict.de.txt", lambda content: content.replace(b" 1\n", b" 7\n") + b"more 1\n")
+    check(f"{folder}:{other}")
+
+    edit(other / "dict.de.txt", swap_first_symbols)
+    extra = f"""--extra-data "{{'bt': '{other}'}}" --extra-lang-pairs "{{'bt': 'de-en'}}" """
+    for run in [
+        (f"{folder}:{folder}:{other}",),
+        (f"{folder}:{other}", f"--fixed-dictionary {folder}/dict.en.txt"),
+        (f"{folder}:{other}", "-s en -t de", "translation"),
+        (folder, extra),
+    ]:
+        with pytest.raises(OptionError, match=f"^{other} has another vocabulary .* id 4 is "):
+            check(*run)
+
+
+def test_a_named_dictionary_that_is_not_the_folders_is_warned_of(folder, tmp_path, caplog):
+    named = shutil.copy(folder / "dict.de.txt", tmp_path / "named.txt")
+    check(folder, f"--fixed-dictionary {named}")
+    assert "another vocabulary" not in caplog.text
+    edit(named, swap_first_symbols)
+    check(folder, f"--fixed-dictionary {named}")
+    assert f"{folder} has another vocabulary than {named}" in caplog.text
