@@ -18,6 +18,7 @@ from fairseq.data.multilingual.sampled_multi_epoch_dataset import SampledMultiEp
 
 from fairseq_plugins.adapters.iterator_adapter import Batches, is_plain, prefetch, serve, shuffled
 from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.data.fingerprint import fingerprint
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.distributed import collectives
 
@@ -44,6 +45,7 @@ def position_of(iterator: Any, trainer: Trainer) -> dict[str, Any]:
         done = iterator.iterations_in_epoch + leg.offset
         state["samples"] = {
             "count": len(iterator.dataset),
+            "fingerprint": fingerprint(iterator.dataset),
             "seen": _seen(leg.batches[:done], leg.before, iterator, trainer),
             "before_leg": leg.before,
             "batches_in_leg": done,
@@ -68,6 +70,9 @@ def iterator_at(checkpoint: Checkpoint, trainer: Trainer, **options: Any) -> Any
             "Epoch %d had %d samples and now has %d, so it starts again.",
             *(epoch, samples["count"], len(iterator.dataset)),
         )
+        return iterator
+    if samples.get("fingerprint") not in (None, fingerprint(iterator.dataset)):
+        logger.warning("The data of epoch %d has changed, so the epoch starts again.", epoch)
         return iterator
     before, done = samples["before_leg"], samples["batches_in_leg"]
     batches = _own_batches(iterator, shuffle, before, trainer)
