@@ -19,14 +19,17 @@ from fairseq.data.multilingual.multilingual_data_manager import (
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks import register_task
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+from omegaconf import DictConfig
 
+from fairseq_plugins.adapters.config_adapter import root_of
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKEN_SETTINGS
-from fairseq_plugins.config.nodes import flag
+from fairseq_plugins.config.nodes import flag, get_option
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
 from fairseq_plugins.tasks.directions import DirectionLog
+from fairseq_plugins.tasks.generation_shard import GenerationShard
 from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.source_eos import EosKeepingManager
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
@@ -53,6 +56,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     hf_tokenizer: str | None = None  # the class of the one that the model was imported with
     _earlier_directions: Sequence[str] = ()  # of the checkpoint that the run started from
     _logged_slow_collation = False
+    _shard = GenerationShard()
 
     def __init__(
         self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
@@ -70,7 +74,15 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     @classmethod
     def setup_task(cls, cfg: Any, trust: bool = False, **kwargs: Any) -> "FsdpTranslationTask":
         """With `trust`, the checkpoint that `--path` names may hold pickled objects."""
-        args = to_stock_args(cfg)
+        task = cls._from_args(to_stock_args(cfg), trust, **kwargs)
+        if task.args.path and isinstance(cfg, DictConfig):
+            task._shard = GenerationShard.read(get_option(root_of(cfg), "dataset"))
+        return task
+
+    @classmethod
+    def _from_args(
+        cls, args: argparse.Namespace, trust: bool, **kwargs: Any
+    ) -> "FsdpTranslationTask":
         if args.path:  # fairseq-generate or fairseq-interactive
             checkpoint = open_checkpoint(args.path.split(os.pathsep)[0], None, trust)
             if checkpoint.carries_vocabulary:
@@ -177,6 +189,11 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         if dataset in self.datasets.values():
             self._vectorize(dataset)
         return super().get_batch_iterator(dataset, *args, **kwargs)
+
+    def filter_indices_by_size(self, indices: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if dataset in self.datasets.values():  # and not the lines of fairseq-interactive
+            indices = self._shard.select(indices)
+        return super().filter_indices_by_size(indices, dataset, *args, **kwargs)
 
     def _vectorize(self, dataset: Any) -> None:
         try:
