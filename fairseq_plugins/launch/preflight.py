@@ -14,6 +14,7 @@ from fairseq_plugins.config.nodes import flag, get_option, set_option
 from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
 from fairseq_plugins.tasks.data_checks import data_problems
+from fairseq_plugins.tasks.unused_options import unused_option_problems, warn_of_unused_options
 from fsdp_mt.errors import OptionError
 
 
@@ -23,12 +24,14 @@ def check_run(cfg: DictConfig) -> None:
     stock_feature = stock_only_feature(cfg)
     problems = [
         *option_problems(cfg),
+        *unused_option_problems(cfg),
         *_checkpoint_problems(CheckpointSettings.read(cfg.checkpoint), stock_feature),
         *(list(_task_file_problems(cfg)) or data_problems(cfg)),
     ]
     if problems:
         raise OptionError("\n".join(problems))
     take_task(cfg, stock_feature)
+    warn_of_unused_options(cfg)
     if fsdp_options(cfg).recompute_policy:
         set_option(cfg.model, "checkpoint_activations", True)
 
