@@ -15,6 +15,7 @@ from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
 from fairseq_plugins.tasks.data_checks import data_problems
 from fairseq_plugins.tasks.unused_options import unused_option_problems, warn_of_unused_options
+from fairseq_plugins.tasks.valid_on_train import rename_training_subset, training_subset_problems
 from fsdp_mt.errors import OptionError
 
 
@@ -25,6 +26,7 @@ def check_run(cfg: DictConfig) -> None:
     problems = [
         *option_problems(cfg),
         *unused_option_problems(cfg),
+        *training_subset_problems(cfg),
         *_checkpoint_problems(CheckpointSettings.read(cfg.checkpoint), stock_feature),
         *(list(_task_file_problems(cfg)) or data_problems(cfg)),
     ]
@@ -32,6 +34,7 @@ def check_run(cfg: DictConfig) -> None:
         raise OptionError("\n".join(problems))
     take_task(cfg, stock_feature)
     warn_of_unused_options(cfg)
+    rename_training_subset(cfg)
     if fsdp_options(cfg).recompute_policy:
         set_option(cfg.model, "checkpoint_activations", True)
 

@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 
 from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
+from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
 from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.corpus.integrity import FolderCheck
 from fsdp_mt.corpus.pairs import Pair
@@ -71,6 +72,7 @@ def data_problems(cfg: DictConfig) -> list[str]:
     uses += [
         _Use(folders[:1], split, directions, bool(cfg.dataset.combine_valid_subsets))
         for split in cfg.dataset.valid_subset.split(",")
+        if split != VALID_ON_TRAIN
     ]
     # With the wrong vocabulary, a folder's files would seem damaged too.
     problems = list(_vocabulary_problems(cfg.task, folders[0], uses))

@@ -33,6 +33,7 @@ from fairseq_plugins.tasks.generation_shard import GenerationShard
 from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.source_eos import EosKeepingManager
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
+from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN, unsampled_training_set
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
@@ -172,8 +173,16 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         return criterion
 
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
-        super().load_dataset(split, *args, **kwargs)
+        if split == VALID_ON_TRAIN:
+            self.datasets[split] = unsampled_training_set(self.data_manager)
+        else:
+            super().load_dataset(split, *args, **kwargs)
         self._tag(split)
+
+    def dataset(self, split: str) -> Any:
+        if split == VALID_ON_TRAIN and split not in self.datasets:  # --combine-val loads only valid
+            self.load_dataset(split)
+        return super().dataset(split)
 
     def _tag(self, split: str) -> None:
         if self.direction_log:
