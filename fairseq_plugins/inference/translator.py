@@ -69,4 +69,5 @@ class Translator:
         found: Found = {}
         for batch in job.batches():
             found |= job.decode(batch, self._model, self._device)
+        job.warn_of_truncation(found)
         return job.lines(found)

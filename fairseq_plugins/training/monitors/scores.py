@@ -69,6 +69,9 @@ class ValidationScores(Callback):
         """Decode, score and add to fairseq's metrics. The model takes its input on `device`."""
         directions = self._subsets[subset]
         found = self._decode(directions, model, group, device)
+        if group.rank() == 0:
+            for pair, job, _ in directions:
+                job.warn_of_truncation(found[pair])
         own = {
             pair: score(job.lines(found[pair]), references, pair.target)
             for pair, job, references in directions[group.rank() :: group.size()]
