@@ -1,5 +1,6 @@
 """`translate`, `evaluate` and `fairseq-generate`, on a briefly trained model."""
 
+import io
 import json
 import shutil
 
@@ -37,6 +38,20 @@ def test_translate_gives_one_line_for_each_in_the_right_language(model):
     assert {word[0] for word in process.stdout.split()} == {"f"}
     assert "It is translated in parts" in process.stderr
     assert Translator(model).translate(lines[:1], Pair("en", "de"), 5)[0].startswith("d")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "bad"),
+    [("utf-8", b"\xff"), ("utf-8", b"a" * 1_000_001), ("utf-32-le", b"\xff" * 4)],
+    ids=["bad byte", "too long", "beyond Unicode"],
+)
+def test_the_lines_before_a_bad_one_are_translated(encoding, bad, model, monkeypatch, capsys):
+    content = "\ufeffe1 e2\ne3\n".encode(encoding) + bad + "\ne4\n".encode(encoding)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
+    with pytest.raises(SystemExit, match="Line 3 of the input"):
+        main(["translate", str(model), "--from=en", "--to=fr"])
+    written = capsys.readouterr().out.splitlines()
+    assert written == Translator(model).translate(["e1 e2", "e3"], EN_FR)
 
 
 def test_batching_does_not_change_the_order(model, corpus):
