@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokenize",
         choices=("none", "13a", "intl", "char", "zh"),
-        help="BLEU's tokenizer: none for tokenized text (default: sacrebleu's for the language)",
+        help="BLEU's tokenizer: none for tokenized text (default: by the language's script)",
     )
     parser.add_argument(
         "--zero-shot",

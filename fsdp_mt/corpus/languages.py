@@ -51,6 +51,14 @@ def is_language(label: str) -> bool:
     return _subtags(label)[0] in _english_names().values()
 
 
+def language_and_script(code: str) -> tuple[str, str | None]:
+    """Like ("th", "thai") for th, THA, th_XX or Thai. Without a script, it is CLDR's usual one."""
+    first, *rest = re.split("[_-]", code.strip().lower())
+    language, *implied = _subtags(first)
+    usual = get_global("likely_subtags").get(language, "").lower().split("_")
+    return language, next((tag for tag in (*rest, *implied, *usual) if tag in _scripts()), None)
+
+
 def new_languages(codes: Iterable[str], known: Sequence[str]) -> list[str]:
     """Those that a model lacks. Another name of one that it has, de for deu_Latn, is refused."""
     new = [code for code in dict.fromkeys(codes) if code not in known]
@@ -127,6 +135,11 @@ def _subtags(label: str) -> list[str]:
 def _english_names() -> dict[str, str]:
     names = babel.Locale("en").languages.items()
     return {name.lower(): code for code, name in names if "_" not in code}
+
+
+@functools.cache
+def _scripts() -> frozenset[str]:
+    return frozenset(str(code).lower() for code in babel.Locale("en").scripts)
 
 
 @functools.cache
