@@ -2,8 +2,10 @@
 
 import argparse
 import io
+import select
 import sys
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.text import decode_lines
@@ -11,6 +13,7 @@ from fsdp_mt.errors import DataError
 from fsdp_mt_cli.arguments import add_model_and_beam
 
 _LINES_AT_ONCE = 2000
+_PAUSE_SECONDS = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +36,30 @@ def run(args: argparse.Namespace) -> None:
         sys.stdout.buffer.flush()
         waiting.clear()
 
-    at_once = 1 if sys.stdin.isatty() else _LINES_AT_ONCE
+    stream = cast(io.BufferedReader, sys.stdin.buffer)
+    if sys.stdin.isatty() or not stream.seekable():  # a file never pauses
+        stream = io.BufferedReader(_WatchedInput(stream, on_pause=answer))
     try:
-        for line in decode_lines(cast(io.BufferedReader, sys.stdin.buffer), "the input"):
+        for line in decode_lines(stream, "the input"):
             waiting.append(line)
-            if len(waiting) == at_once:
+            if len(waiting) == _LINES_AT_ONCE:
                 answer()
     except DataError:  # a bad line doesn't cost the good ones before it
         answer()
         raise
     answer()
+
+
+class _WatchedInput(io.RawIOBase):
+    """A pipe or a terminal. Its writer may be waiting for an answer before it writes more."""
+
+    def __init__(self, stream: io.BufferedReader, on_pause: Callable[[], None]) -> None:
+        self._raw, self._on_pause = cast(io.RawIOBase, stream.raw), on_pause
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        if not select.select([self._raw], [], [], _PAUSE_SECONDS)[0]:
+            self._on_pause()
+        return self._raw.readinto(buffer)

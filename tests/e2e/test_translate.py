@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
+import select
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,6 +55,27 @@ def test_the_lines_before_a_bad_one_are_translated(encoding, bad, model, monkeyp
         main(["translate", str(model), "--from=en", "--to=fr"])
     written = capsys.readouterr().out.splitlines()
     assert written == Translator(model).translate(["e1 e2", "e3"], EN_FR)
+
+
+def test_each_line_is_answered_while_the_pipe_stays_open(model, monkeypatch):
+    (stdin, questions), (answers, stdout) = os.pipe(), os.pipe()
+    lines = ["e1 e2", "e3"]
+
+    def converse():
+        with open(questions, "wb", buffering=0) as pipe:
+            for line in lines:
+                pipe.write(f"{line}\n".encode())
+                assert select.select([answers], [], [], 60)[0], f"{line} got no answer"
+                yield os.read(answers, 1000).decode().rstrip("\n")
+
+    with open(stdin) as reader, open(stdout, "w") as writer, ThreadPoolExecutor() as pool:
+        heard = pool.submit(list, converse())
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.stdin", reader)
+            patch.setattr("sys.stdout", writer)
+            main(["translate", str(model), "--from=en", "--to=fr"])
+    os.close(answers)
+    assert heard.result() == Translator(model).translate(lines, EN_FR)
 
 
 def test_batching_does_not_change_the_order(model, corpus):
