@@ -11,6 +11,7 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import OptionError
 
 _TAG = re.compile(r"[a-z]{2,3}(_([a-z]{2}|[a-z]{4}|\d{3}))*")  # language, script and region
+_ANY_REGION = "xx"  # as in mBART's en_XX
 
 
 class AmbiguousLabels(Exception):
@@ -65,7 +66,7 @@ def new_languages(codes: Iterable[str], known: Sequence[str]) -> list[str]:
     problems = [
         f"The model calls {code} {' or '.join(names)}. Use that code in the pairs."
         for code in new
-        if (names := [name for name in known if _closeness(name, code) > 1])
+        if (names := [name for name in known if _closeness(name, code) > 2])
     ]
     if problems:
         remedy = "To add a variety as a new language, give it a region of its own, like de_CH."
@@ -106,19 +107,35 @@ def _is_contested(label: str, pair: Pair, wanted: Sequence[Pair]) -> bool:
 def _likeness(label: str, language: str) -> tuple[int, int]:
     """Higher for more scripts and regions in common, and then for fewer that only one has."""
     has, needs = set(_subtags(label)[1:]), set(_subtags(language)[1:])
-    return len(has & needs), -len(has ^ needs)
+    return len(_with_script(label) & _with_script(language)), -len(has ^ needs)
 
 
 @functools.lru_cache(4096)
 def _closeness(label: str, language: str) -> int:
-    """For de_CH: 4 for itself, 3 for DEU-ch, 2 for de_Latn_CH, 1 for de, and 0 for de_AT."""
+    """For de_CH: 5 for itself, 4 for DEU-ch, 3 for de_Latn_CH, 2 for de, and 1 for de_Latn.
+
+    Another region, or a script that is not the region's usual one, gets 0.
+    """
     if label.strip() == language:
-        return 4
+        return 5
     (found, *found_rest), (wanted, *wanted_rest) = _subtags(label), _subtags(language)
     if found != wanted and found != _own_name(wanted):
         return 0
     has, needs = set(found_rest), set(wanted_rest)
-    return 3 if has == needs else 2 if has > needs else 1 if has < needs else 0
+    if has >= needs or has < needs:
+        return 4 if has == needs else 3 if has > needs else 2
+    has, needs = _with_script(label), _with_script(language)
+    return 1 if has >= needs or has < needs else 0
+
+
+def _with_script(label: str) -> set[str]:
+    """Its script and region. A region alone implies its usual script, as TW does Hant."""
+    language, *rest = _subtags(label)
+    if len(rest) != 1 or rest[0] in _scripts():
+        return set(rest)
+    likely = get_global("likely_subtags")
+    usual = likely.get(f"{language}_{rest[0].upper()}") or likely.get(language, "")
+    return {*rest, *_scripts().intersection(usual.lower().split("_"))}
 
 
 def _subtags(label: str) -> list[str]:
@@ -128,6 +145,7 @@ def _subtags(label: str) -> list[str]:
     if not _TAG.fullmatch(tag):
         return [_english_names().get(text, text)]
     code, *rest = tag.split("_")
+    rest = [subtag for subtag in rest if subtag != _ANY_REGION]
     return [*get_global("language_aliases").get(code, code).lower().split("_"), *rest]
 
 

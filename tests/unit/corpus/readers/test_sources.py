@@ -63,6 +63,7 @@ def write_corpora(folder, form, labels):
         ("en-pt,en-pt_BR", [["pt", "pt-PT"], ["pt-BR"]]),
         ("en-fr,fr_CA-en", [["French"], ["FRA-ca"]]),
         ("en-zh,en-zh_TW", [["zh"], ["zh-Hant-TW"]]),
+        ("en-zh,en-zho_Hant", [["zh", "zh-CN"], ["zh-TW"]]),
     ],
 )
 def test_text_serves_only_the_closest_variety(form, pairs, expected, tmp_path):

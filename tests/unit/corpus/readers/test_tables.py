@@ -89,3 +89,28 @@ def test_a_region_chooses_among_columns(preview):
 def test_columns_are_not_guessed(content, options, message, preview):
     with pytest.raises(SystemExit, match=message):
         preview({"c.csv": content}, *options)
+
+
+@pytest.mark.parametrize(
+    ("header", "language", "expected"),
+    [
+        ("de-DE", "deu_Latn", "de-DE"),
+        ("deu_Latn", "de_CH", "deu_Latn"),
+        ("de-CH,de", "deu_Latn", "de"),
+        ("zh-TW,zh-CN", "zho_Hans", "zh-CN"),
+        ("zh-HK,zh-SG", "zho_Hant", "zh-HK"),
+        ("zh-Hans,zh-Hant", "zh_TW", "zh-Hant"),
+        ("sr-RS,sr-ME", "srp_Latn", "sr-ME"),
+        ("es-419", "es_XX", "es-419"),
+        ("fr_XX", "fr_CA", "fr_XX"),
+    ],
+)
+def test_a_region_fits_its_usual_script(header, language, expected, preview):
+    rows = f"en-US,{header}\na,{header.replace(',', '!,')}!\n"
+    assert preview({"c.csv": rows}, f"--pairs=eng_Latn-{language}") == [("a", f"{expected}!")]
+
+
+@pytest.mark.parametrize(("label", "language"), [("zh-TW", "zho_Hans"), ("sr-Latn", "sr_RS")])
+def test_a_region_fits_no_other_script(label, language, preview):
+    with pytest.raises(SystemExit, match=f"no en-{language} corpus"):
+        preview({"c.csv": f"en,{label}\na,b\n"}, f"--pairs=en-{language}")
