@@ -1,5 +1,6 @@
 """TMX, the exchange format of translation memories."""
 
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +19,12 @@ _NO_ENTITIES = "Entities are never expanded. Write the characters themselves."
 
 
 def read_tmx(path: Path, options: ReadOptions) -> Iterator[Record]:
+    relabel = functools.lru_cache(1024)(lambda labels: options.relabel(labels, path))
     for unit in _units(path):
         variants = list(unit.iterchildren("{*}tuv"))
         # Before version 1.3, the attribute was plain lang.
         labels = tuple(tuv.get(_XML_LANG) or tuv.get("lang") or "" for tuv in variants)
-        yield unit.sourceline, labels, [_segment(path, tuv) for tuv in variants]
+        yield unit.sourceline, relabel(labels), [_segment(path, tuv) for tuv in variants]
 
 
 def _units(path: Path) -> Iterator[etree._Element]:

@@ -20,3 +20,8 @@ def test_xml_entities_are_neither_expanded_nor_fetched(value, preview):
     content = tmx([("en", "&e;"), ("de", "b")], head=f"<!DOCTYPE tmx [<!ENTITY e {value}>]>")
     with pytest.raises(SystemExit, match=r"declares &e;\. Entities are never expanded"):
         preview({"c.tmx": content, "note.txt": "fetched"})
+
+
+def test_columns_names_private_codes(preview):
+    content = tmx(*([("x-Target", german), ("x-source", english)] for english, german in PAIRS))
+    assert preview({"c.tmx": content}, "--columns=en=x-source,de=x-target") == PAIRS
