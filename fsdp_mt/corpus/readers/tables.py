@@ -158,7 +158,8 @@ def _unheaded(rows: list[Row], width: int, path: Path, options: ReadOptions) -> 
             path,
             line,
             f"is no header that names the languages of its {len(texts)} columns of text. Add one, "
-            f"or give their numbers or names, like --columns {source}=1,{target}=2.",
+            "or give their numbers or names, like "
+            f"--columns {source}={texts[0] + 1},{target}={texts[1] + 1}.",
         )
     languages = dict(zip(texts, order, strict=True))
     return tuple(languages.get(column, "") for column in range(width))

@@ -81,6 +81,7 @@ def test_a_region_chooses_among_columns(preview):
     [
         ("id,en,de\n1,a,b\n", ["--pairs=en-de,en-id"], "no en-id corpus"),
         ("a,b\n", ["--pairs=en-de,en-fr"], "is no header"),
+        ("7,a,8,b\n", ["--pairs=en-de,en-fr"], r"like --columns en=2,de=4\."),
         ("a,b\n", ["--columns=en=1,de=3"], "has no column 3"),
         ("a,b\n", ["--columns=en=1,de=1"], "a column of its own"),
         ("a,b\n", ["--columns=en=0,de=1"], "a column of its own"),
