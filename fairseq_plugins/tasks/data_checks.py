@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import logging
 import os
 import re
@@ -81,7 +82,7 @@ def data_problems(cfg: DictConfig) -> list[str]:
         rest = len(problems) - _MOST_PROBLEMS
         problems[_MOST_PROBLEMS:] = [f"The data has {rest} more. Run `fsdp-mt doctor --data DIR`."]
     if is_multilingual and not problems:
-        problems += _absent_directions(uses)
+        problems += [*_absent_directions(uses), *_gaps(uses)]
     return problems
 
 
@@ -165,3 +166,22 @@ def _absent_directions(uses: Sequence[_Use]) -> Iterator[str]:
                 f"{data} has no {use.split} data for {', '.join(absent)}. Prepare it, or leave "
                 "those out of --lang-pairs."
             )
+
+
+def _gaps(uses: Sequence[_Use]) -> Iterator[str]:
+    """fairseq counts the folders that have a direction, and then reads as many from the start."""
+    for use in uses:
+        having: dict[Pair, set[FolderCheck]] = collections.defaultdict(set)
+        for folder, _, _, direction in use.corpora():
+            having[direction].add(folder)
+        for earlier, later in itertools.pairwise(use.folders):
+            lacked = [
+                str(pair)
+                for pair, folders in having.items()
+                if later in folders and earlier not in folders | having.get(pair.reversed(), set())
+            ]
+            if lacked:
+                yield (
+                    f"{earlier.folder} has no {use.split} data for {', '.join(lacked)}, though "
+                    f"{later.folder} has. Put the folders that have a direction first."
+                )

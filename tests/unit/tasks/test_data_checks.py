@@ -192,3 +192,12 @@ def test_a_named_dictionary_that_is_not_the_folders_is_warned_of(folder, tmp_pat
     edit(named, swap_first_symbols)
     check(folder, f"--fixed-dictionary {named}")
     assert f"{folder} has another vocabulary than {named}" in caplog.text
+
+
+def test_the_folders_that_have_a_direction_must_come_first(data, tmp_path):
+    fewer = shutil.copytree(data, tmp_path / "fewer", ignore=shutil.ignore_patterns("train.en-fr*"))
+    check(f"{data}:{data}:{fewer}")
+    with pytest.raises(
+        OptionError, match=f"{fewer} has no train data for en-fr, though {data} has"
+    ):
+        check(f"{data}:{fewer}:{data}")
