@@ -33,3 +33,9 @@ def read_tensors(logs: Any, device: torch.device) -> Any:
         part = part if tensor.is_floating_point() else part.astype(np.int64)
         leaves[place] = part.reshape(tensor.shape) if tensor.ndim else part.item()
     return tree_unflatten(leaves, structure)
+
+
+def loss_in(logs: list[dict[str, Any]]) -> float:
+    """The sum of the losses. A task with several models logs one for each, as `NAME:loss`."""
+    losses = (value for log in logs for key, value in log.items() if key.split(":")[-1] == "loss")
+    return sum(float(torch.as_tensor(loss).sum()) for loss in losses)

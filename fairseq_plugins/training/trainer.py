@@ -19,13 +19,17 @@ from fairseq_plugins.models.layer_drop import KeyedLayerDrop
 from fairseq_plugins.training import uploading
 from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.ema import Ema
-from fairseq_plugins.training.logged_values import read_tensors, takes_numbers
+from fairseq_plugins.training.logged_values import loss_in, read_tensors, takes_numbers
 from fairseq_plugins.training.strategy import Strategy
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.errors import TrainingError
-from fsdp_mt.randomness import seed_micro_batch
+from fsdp_mt.randomness import random_state, seed_micro_batch, set_random_state
 
 logger = logging.getLogger(__name__)
+
+
+class DivergenceError(TrainingError):
+    """A run whose weights, loss or gradient have left the range of its numbers."""
 
 
 class _Sums(NamedTuple):
@@ -86,6 +90,13 @@ class Trainer(TrainerAdapter):
         except OverflowError as error:
             logger.info("Gradients overflowed in fp16, so the update is dropped; %s", error)
             log = None
+        except FloatingPointError as error:
+            if "Minimum loss scale" not in str(error):
+                raise
+            raise DivergenceError(
+                f"The gradient of update {self.get_num_updates() + 1} is not finite in fp16, even "
+                "at --min-loss-scale."
+            ) from error
         except RuntimeError as error:
             if raise_oom or not _is_out_of_memory(error):
                 raise
@@ -148,9 +159,8 @@ class Trainer(TrainerAdapter):
         self.optimizer.multiply_grads(self.data_parallel_world_size / (sample_size or 1.0))
         norm = self.strategy.clip(self._step.clip_norm)
         if not math.isfinite(norm):
-            raise TrainingError(
-                f"The gradient of update {self.get_num_updates() + 1} is not finite. Lower the "
-                "learning rate, lengthen the warm-up or set --clip-norm, and resume."
+            raise DivergenceError(
+                f"The gradient of update {self.get_num_updates() + 1} is not finite."
             )
         self._step_optimizer()
         self.set_num_updates(self.get_num_updates() + 1)
@@ -228,6 +238,18 @@ class Trainer(TrainerAdapter):
         for callback in self.callbacks:
             callback.before_validation_batch()
         return super().valid_step(sample, raise_oom or not self.strategy.can_retry_alone)
+
+    @torch.no_grad()
+    def trial_loss(self) -> float:
+        """The loss of one training batch, which leaves no trace. Every rank must call it."""
+        state = random_state(self.device)
+        self.model.eval()
+        self.criterion.eval()
+        extras = {"ema_model": self.ema.get_model()} if self.task_uses_ema else {}
+        sample = self._upload(None)[0]
+        log = self.task.valid_step(sample, self.model, self.criterion, **extras)[2]
+        set_random_state(state, self.device)
+        return loss_in([log])
 
     def prepare_validation_sample(self, sample: Any) -> tuple[Any, bool]:
         sample, _, is_dummy = self._upload(sample)

@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from fairseq_plugins.adapters.trainer_adapter import Log
 from fairseq_plugins.checkpoints.contents import State
 from fairseq_plugins.training.persistence import resume
 from fairseq_plugins.training.persistence.capture import capture
+from fairseq_plugins.training.persistence.divergence import with_advice
 from fairseq_plugins.training.persistence.saving import Checkpointer
 from fairseq_plugins.training.persistence.writers import Writer
-from fairseq_plugins.training.trainer import Trainer
+from fairseq_plugins.training.trainer import DivergenceError, Trainer
 
 
 class ResumableTrainer(Trainer):
@@ -20,6 +22,13 @@ class ResumableTrainer(Trainer):
     def __init__(self, *args: Any, writer: Writer) -> None:
         super().__init__(*args)
         self.checkpointer = Checkpointer(self, writer)
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Log | None:
+        try:
+            return super().train_step(*args, **kwargs)
+        except DivergenceError as error:
+            self.checkpointer.finish_writing()
+            raise with_advice(str(error), self) from error
 
     def consolidate_optimizer(self) -> None:
         """`state_dict` does that."""

@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
+from fairseq_plugins.adapters.trainer_adapter import Log
 from fairseq_plugins.checkpoints.contents import LoopState, State, without_task_state
 from fairseq_plugins.checkpoints.save_dir import SaveDir
 from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.training.callback import Callback
+from fairseq_plugins.training.logged_values import loss_in
 from fairseq_plugins.training.persistence import loop_records
 from fairseq_plugins.training.persistence.capture import capture
 from fairseq_plugins.training.persistence.data_position import position_of
+from fairseq_plugins.training.persistence.divergence import refuse_diverged
 from fairseq_plugins.training.persistence.writers import Writer
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.distributed import collectives
@@ -36,9 +39,15 @@ class Checkpointer(Callback):
     def __init__(self, trainer: Trainer, writer: Writer) -> None:
         self._trainer, self._writer = trainer, writer
         self.has_unsaved_validation = False
+        self._validation_loss: float | None = None  # of the present weights
 
     def before_update(self) -> None:
         self._writer.finish(wait=False)
+        self._validation_loss = None
+
+    def after_logging(self, logs: list[Log], is_training: bool) -> None:
+        if not is_training:
+            self._validation_loss = (self._validation_loss or 0.0) + loss_in(logs)
 
     def before_validation(self, subset: str) -> None:
         self.has_unsaved_validation = True
@@ -54,6 +63,9 @@ class Checkpointer(Callback):
         updates = self._trainer.get_num_updates()
         facts = (iterator.epoch, updates, iterator.end_of_epoch(), score, is_best)
         self._save(settings, iterator, score, lambda folder: folder.due(*facts))
+
+    def finish_writing(self) -> None:
+        self._writer.finish()
 
     def saver_for_interruption(self) -> Callable[[], None]:
         """Saves at the present position, even if the loop has fetched more batches by then."""
@@ -88,6 +100,7 @@ class Checkpointer(Callback):
         paths, save = collectives.broadcast_object(plan, trainer.group)
         if not paths:
             return
+        refuse_diverged(trainer, self._validation_loss)
         self.has_unsaved_validation = False
         index, shard = self._own_files(save, score, position or position_of(iterator, trainer))
         draft = folder.path / f".saving{folder.suffix}.{save}"

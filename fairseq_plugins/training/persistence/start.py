@@ -86,7 +86,7 @@ def _newest(
     remaining, is_sorted = sorted(paths, key=last.__eq__), False
     while remaining:
         if (problems or not is_last_newest) and not is_sorted:
-            ages = [_age(path, trust) for path in remaining] if group.rank() == 0 else None
+            ages = [age_of(path, trust) for path in remaining] if group.rank() == 0 else None
             ages = collectives.broadcast_object(ages, group)
             remaining = [path for _, path in sorted(zip(ages or (), remaining, strict=True))]
             is_sorted = True
@@ -105,7 +105,7 @@ def _newest(
     )
 
 
-def _age(path: Path, trust: bool) -> tuple[float, int]:
+def age_of(path: Path, trust: bool) -> tuple[float, int]:
     """Sorts checkpoints from old to new. A faulty one is last, so it is tried and reported."""
     with contextlib.suppress(CheckpointError, LookupError):
         checkpoint = open_checkpoint(path, share=None, trust=trust)
