@@ -1,13 +1,16 @@
 """Train a small model on templated phrases, offline, and show what it has learnt."""
 
 import argparse
+import contextlib
 import json
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from fsdp_mt.corpus.folder import MANIFEST, prepared_pairs, raw_files
 from fsdp_mt.corpus.pairs import Pair
@@ -91,6 +94,7 @@ def _train(data: Path, model: Path, log_path: Path) -> None:
         subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
         ) as training,
+        _waiting_after_ctrl_c(training, log),
     ):
         for line in training.stdout or ():
             log.write(line)
@@ -106,6 +110,18 @@ def _train(data: Path, model: Path, log_path: Path) -> None:
     if training.returncode:
         cause = line.strip().removeprefix("fsdp-mt: ")
         raise TrainingError(f"Training failed; the whole log is in {log_path}.\n{cause}")
+
+
+@contextlib.contextmanager
+def _waiting_after_ctrl_c(training: subprocess.Popen[str], log: TextIO) -> Iterator[None]:
+    """The training saves before it ends, and needs a reader for its log until then."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        _say("\n    Saving and stopping. The same command resumes the demo.")
+        training.terminate()
+        log.writelines(training.stdout or ())
+        raise
 
 
 def _show_results(data: Path, model: Path, scores_path: Path) -> None:

@@ -4,7 +4,9 @@ import functools
 import inspect
 import logging
 import os
+import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -76,6 +78,9 @@ def launch(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
             killer = getattr(error, "signal_name", None)
             if cause.exists() and killer != "SIGKILL":
                 raise SystemExit(cause.read_text(encoding="utf-8")) from None
+            signals.exit_if_interrupted()  # before the ranks were ready to catch it
+            if getattr(error, "exit_code", None) == signals.INTERRUPTED:
+                raise SystemExit(signals.INTERRUPTED) from None
             if killer is None:
                 raise
             hint = " The system does that when memory runs out." if killer == "SIGKILL" else ""
@@ -91,6 +96,7 @@ def _run_here(
         main(cfg, **kwargs)  # all that fairseq would do, but for checking a pipeline of its own
     else:
         _stock_call_main(cfg, main, **kwargs)
+    signals.exit_if_interrupted()
 
 
 def _infer_init_method_of_pipelines(cfg: DictConfig) -> None:
@@ -145,12 +151,18 @@ def _spawn_ranks(
     def pass_on(number: int) -> None:
         for process in ranks.processes:
             if process.is_alive():
-                os.kill(process.pid, number)
+                # A terminal sends Ctrl-C to the ranks too, and they must not count it twice.
+                os.kill(process.pid, signal.SIGTERM if number == signal.SIGINT else number)
 
-    with signals.handled_by(pass_on):
+    def abort() -> None:
+        pass_on(signal.SIGKILL)
+        sys.exit(signals.INTERRUPTED)
+
+    with signals.handled_by(pass_on, abort):
         # When one fails, the others get SIGTERM, which they only note, and soon SIGKILL.
         while not ranks.join(grace_period=1):
             pass
+    signals.exit_if_interrupted()
 
 
 def _count_pipelines(given: DictConfig, pipeline: PipelineSettings) -> int:

@@ -1,10 +1,13 @@
-"""SIGTERM and SIGUSR1, with which schedulers tell any or all of a job's processes to end."""
+"""SIGTERM, SIGUSR1 and Ctrl-C, which tell any or all of a job's processes to end."""
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,12 +18,17 @@ from fairseq_plugins.training.persistence.resumable import ResumableTrainer
 
 logger = logging.getLogger(__name__)
 
-_SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
+INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
+
+_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
+# In seconds. `timeout` and other wrappers send one signal twice: to a process, and to its group.
+_SAME_INTERRUPT = 0.5
 
 # Signals come to a process, and not to any object in it.
 _is_catching = False
 _was_signalled = False
 _count = 0
+_interrupted_at: float | None = None
 _forking = threading.local()
 
 
@@ -68,23 +76,50 @@ def count() -> int:
     return _count
 
 
+def exit_if_interrupted() -> None:
+    """After Ctrl-C, the status must keep a script from going on as if the run were complete."""
+    global _interrupted_at
+    if _interrupted_at is not None:
+        _interrupted_at = None  # for a program that catches this, and starts another run
+        sys.exit(INTERRUPTED)
+
+
 @contextlib.contextmanager
-def handled_by(action: Callable[[int], None]) -> Iterator[None]:
+def handled_by(action: Callable[[int], None], abort: Callable[[], None]) -> Iterator[None]:
+    """`action` gets each signal's number, but for a second Ctrl-C, which calls `abort`."""
+    global _interrupted_at
+    _interrupted_at = None
     if threading.current_thread() is not threading.main_thread():
         yield  # the signals are the business of the program that has started this thread
         return
 
     def handle(number: int, frame: Any) -> None:
-        global _count
+        global _count, _interrupted_at
         _count += 1
+        if number == signal.SIGINT:
+            if _interrupted_at is None:
+                _interrupted_at = time.monotonic()
+                _announce_interrupt()
+            elif time.monotonic() - _interrupted_at > _SAME_INTERRUPT:
+                abort()
         action(number)
 
-    earlier = {number: signal.signal(number, handle) for number in _SIGNALS}
+    # A shell has its background jobs ignore Ctrl-C, which is meant for the foreground.
+    is_deaf = signal.getsignal(signal.SIGINT) is signal.SIG_IGN
+    numbers = _SIGNALS - {signal.SIGINT} if is_deaf else _SIGNALS
+    earlier = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+def _announce_interrupt() -> None:
+    if multiprocessing.parent_process() is None:  # or else its launcher does
+        # Python's streams can't be entered from a handler, and Ctrl-C may have ended their reader.
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nfsdp-mt: Stopping. Press Ctrl-C again to stop at once, unsaved.\n")
 
 
 @contextlib.contextmanager
@@ -93,7 +128,7 @@ def caught() -> Iterator[None]:
     global _is_catching, _was_signalled
     _is_catching = True
     try:
-        with handled_by(_take_note):
+        with handled_by(_take_note, abort=lambda: os._exit(INTERRUPTED)):
             yield
     finally:
         _is_catching = _was_signalled = False

@@ -1,21 +1,24 @@
-"""A signal that arrives in the update before a validation."""
+"""Signals that arrive at a chosen point of a run."""
 
+import os
 import signal
+import time
 from unittest import mock
 
 import pytest
 
-from tests.support.runs import OURS, PLUGIN, flags, train
+from tests.support.processes import hear_ctrl_c
+from tests.support.runs import OURS, PLUGIN, flags, parse, train
 
 
-def train_until_signalled(command, update):
+def train_until_signalled(command, update, send=lambda: signal.raise_signal(signal.SIGUSR1)):
     from fairseq.tasks import FairseqTask
 
     step = FairseqTask.train_step
 
     def signalled_step(task, sample, **arguments):
         if arguments["update_num"] == update - 1:
-            signal.raise_signal(signal.SIGUSR1)
+            send()
         return step(task, sample, **arguments)
 
     with mock.patch.object(FairseqTask, "train_step", signalled_step):
@@ -35,3 +38,29 @@ def test_a_validation_after_the_signal_is_not_forgotten(options, data, ranks, tm
     before = ranks(1).run(train_until_signalled, command, 2)[0]
     assert len(before) == 2
     assert before + ranks(1).run(train, command)[0] == unbroken
+
+
+def press_ctrl_c_twice(command, pause):
+    """The exit status of a rank that is forked, to spare its start-up."""
+
+    def press():
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(pause)
+        signal.raise_signal(signal.SIGINT)
+
+    parse(command)
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        hear_ctrl_c()
+        train_until_signalled(command, 2, press)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.parametrize(("pause", "status"), [(0, 0), (0.6, 130)], ids=["echo", "second"])
+def test_only_a_second_ctrl_c_stops_at_once(pause, status, data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS)
+    assert ranks(1).run(press_ctrl_c_twice, command, pause) == [status]
+    assert (tmp_path / "checkpoint_last.pt").exists() == (status == 0)

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.commands import BIN, REPO
 from tests.support.compare import assert_same_bits, load
-from tests.support.processes import children
+from tests.support.processes import children, hear_ctrl_c
 from tests.support.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, train
 
 TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -31,10 +31,18 @@ def processes_of(launcher):
         ("python", signal.SIGTERM, "all", SHARDED),
         ("python", signal.SIGUSR1, "launcher", ""),
         ("python", signal.SIGUSR1, "one rank", "--write-checkpoints-asynchronously"),
+        ("python", signal.SIGINT, "all", ""),
         (TORCHRUN, signal.SIGTERM, "all", ""),
         (f"{TORCHRUN} --signals-to-handle SIGTERM,SIGUSR1", signal.SIGUSR1, "all", SHARDED),
     ],
-    ids=["spawn-TERM", "spawn-USR1-launcher", "spawn-USR1-rank", "torchrun-TERM", "torchrun-USR1"],
+    ids=[
+        "spawn-TERM",
+        "spawn-USR1-launcher",
+        "spawn-USR1-rank",
+        "spawn-INT",
+        "torchrun-TERM",
+        "torchrun-USR1",
+    ],
 )
 def test_a_signalled_run_saves_and_resumes(launcher, number, whom, kind, data, ranks, tmp_path):
     # An epoch is long, so that no checkpoint is due and the data workers stay the same.
@@ -47,7 +55,11 @@ def test_a_signalled_run_saves_and_resumes(launcher, number, whom, kind, data, r
     with (
         log.open("w") as output,
         subprocess.Popen(
-            [BIN / program, *args], env=os.environ | env, stdout=output, stderr=output
+            [BIN / program, *args],
+            env=os.environ | env,
+            stdout=output,
+            stderr=output,
+            preexec_fn=hear_ctrl_c,
         ) as job,
     ):
         try:
@@ -66,7 +78,10 @@ def test_a_signalled_run_saves_and_resumes(launcher, number, whom, kind, data, r
                     os.kill(pid, signal.SIGKILL)
 
     # torchrun reports any signal that it gets as a failure.
-    assert job.returncode == (launcher != "python"), log.read_text()
+    assert job.returncode == (130 if number == signal.SIGINT else launcher != "python"), (
+        log.read_text()
+    )
+    assert log.read_text().count("Press Ctrl-C again") == (number == signal.SIGINT)
     assert "A signal has come" in log.read_text()
     assert "Rank" not in log.read_text()
     before = [json.loads(line) for line in stats.read_text().splitlines()]

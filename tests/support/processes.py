@@ -1,6 +1,12 @@
 """Finds the processes that a launcher has started."""
 
+import signal
 from pathlib import Path
+
+
+def hear_ctrl_c():
+    """The tests may run in the background, where a shell has SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def children(pid):
