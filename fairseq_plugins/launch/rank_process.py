@@ -20,6 +20,7 @@ from fairseq_plugins.config.pipeline_options import PipelineSettings
 from fairseq_plugins.config.settings import LaunchSettings
 from fairseq_plugins.launch.trust import bind_trust
 from fsdp_mt.errors import FsdpMtError, OptionError, describe
+from fsdp_mt.host.orphans import end_with_parent
 
 _stock_distributed_main = stock.distributed_main
 
@@ -29,6 +30,10 @@ def distributed_main(
 ) -> None:
     """A rank's whole life. Unpickling this function is what loads the plugin in a spawned rank."""
     cause_file: Path | None = kwargs.pop("cause_file", None)
+    if cause_file is not None and (launcher := multiprocessing.parent_process()) and launcher.pid:
+        end_with_parent(launcher.pid)
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        end_with_parent(os.getppid())
     if threads := kwargs.pop("threads", None):
         torch.set_num_threads(threads)
     if cause_file is not None:

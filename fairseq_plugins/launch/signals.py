@@ -15,6 +15,7 @@ import numpy as np
 
 from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.persistence.resumable import ResumableTrainer
+from fsdp_mt.host.orphans import end_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +145,7 @@ def _take_note(number: int) -> None:
 
 
 def _before_fork() -> None:
+    _forking.parent = os.getpid()
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _is_catching else None
 
 
@@ -154,7 +156,8 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     if _forking.mask is not None:
-        threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_obey_only, args=(_forking.parent,), daemon=True).start()
+        end_with_parent(_forking.parent)  # torch's worker would wait to hand over its last batches
 
 
 def _obey_only(parent: int) -> Any:
