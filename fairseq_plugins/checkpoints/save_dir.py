@@ -16,6 +16,7 @@ class SaveDir:
         self.path = Path(settings.save_dir)
         self.suffix = settings.checkpoint_suffix or ""
         self.last = self._named("_last")
+        self.lock = self.path / f".lock{self.suffix}"
         self._by_score = f".best_{settings.best_checkpoint_metric}_"
 
     def checkpoints(self) -> list[Path]:

@@ -24,7 +24,7 @@ from fairseq_plugins.config.settings import LaunchSettings
 from fairseq_plugins.launch import signals, slurm
 from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.launch.rank_process import distributed_main
-from fairseq_plugins.launch.training_run import run_training
+from fairseq_plugins.launch.training_run import run_stock_training, run_training
 from fsdp_mt.devices import tune_malloc_of_children
 from fsdp_mt.errors import OptionError, TrainingError
 
@@ -35,8 +35,8 @@ _Main = Callable[..., Any]
 
 def launch_training(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
     check_run(cfg)
-    is_ours = stock_only_feature(cfg) is None
-    launch(cfg, functools.partial(run_training, main) if is_ours else main, **kwargs)
+    run = run_stock_training if stock_only_feature(cfg) else run_training
+    launch(cfg, functools.partial(run, main), **kwargs)
 
 
 def launch(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
