@@ -3,6 +3,7 @@
 docs/formats.md describes the same for users.
 """
 
+import copy
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from fairseq.dataclass.configs import FairseqConfig
 from omegaconf import OmegaConf
 
@@ -192,13 +194,22 @@ def model_state(config: State, weights: Weights, task_state: State) -> State:
     return {
         "args": None,
         "cfg": config,
-        "model": weights,
+        "model": _with_zeroed_markers(weights),
         "task_state": task_state,
         # fairseq's commands look for these two.
         "optimizer_history": [{"criterion_name": "", "lr_scheduler_state": {}, "num_updates": 0}],
         "extra_state": {},
         "fsdp_mt": {"format_version": version},
     }
+
+
+def _with_zeroed_markers(weights: Weights) -> Weights:
+    """fairseq's `_float_tensor` buffers mark a type and a device, and are never initialised."""
+    zeroed = copy.copy(weights)  # with the modules' versions, which a state dict carries
+    for name, tensor in weights.items():
+        if name.rpartition(".")[2] == "_float_tensor":
+            zeroed[name] = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    return zeroed
 
 
 @dataclass(frozen=True)
@@ -225,11 +236,12 @@ class TrainerState:
             "num_updates": self.num_updates,
         }
         extra = {"metrics": self.meters, "previous_training_time": self.training_time}
+        averages = map(_with_zeroed_markers, self.averages)
         unrecorded = {k: v for k, v in self.symbols.items() if k not in model["task_state"]}
         state = model | {
             "criterion": self.criterion,
             "optimizer_history": [*self.earlier_history, own_history],
-            "extra_state": extra | dict(zip(_AVERAGES, self.averages, strict=False)),
+            "extra_state": extra | dict(zip(_AVERAGES, averages, strict=False)),
             "fsdp_mt": model["fsdp_mt"] | {"time": time.time(), "vocabulary": unrecorded},
         }
         return state if self.optimizer is None else state | {"last_optimizer_state": self.optimizer}

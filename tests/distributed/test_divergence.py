@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
+from tests.support.checkpoints import read_checkpoint
 from tests.support.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
 
 KEEP_ONE = "--save-interval-updates 1 --keep-interval-updates 1 --max-update 4"
@@ -51,3 +53,18 @@ def test_a_checkpoint_that_had_diverged_is_not_called_good(data, ranks, tmp_path
     option = re.search(r"--restore-file \S+", said)[0]
     assert option == f"--restore-file {tmp_path}/checkpoint_1_1.pt"
     assert len(ranks(1).run(train, f"{command} {option}")[0]) == 2
+
+
+def train_in_dirty_memory(command):
+    with mock.patch.object(torch, "FloatTensor", lambda size: torch.full((size,), torch.nan)):
+        return train(command)
+
+
+@pytest.mark.parametrize(("size", "options"), [(1, ""), (2, f"{SAVERS} {SHARDED}")])
+def test_every_stored_tensor_is_finite(size, options, data, ranks, tmp_path):
+    precision = "--fp16 --fp16-init-scale 4 --store-ema --ema-fp32 --max-update 1"
+    ranks(size).run(train_in_dirty_memory, flags(data, tmp_path, PLUGIN, OURS, precision, options))
+    state = read_checkpoint(tmp_path / "checkpoint_last.pt")
+    for weights in (state["model"], state["extra_state"]["ema"]):
+        assert "encoder.embed_positions._float_tensor" in weights
+        assert [name for name, tensor in weights.items() if not tensor.isfinite().all()] == []

@@ -150,8 +150,7 @@ def test_scoring_changes_neither_training_nor_the_random_state(folder, ranks, tm
     assert ["bleu" in rows[name]["valid"][-1] for name in rows] == [True, False]
     assert rows["with"]["updates"] == rows["without"]["updates"]
     states = [read_all(read_checkpoint(tmp_path / name / "checkpoint_last.pt")) for name in rows]
-    # fairseq's `_float_tensor` buffers hold whatever was in memory.
-    weights = [{k: v for k, v in s["model"].items() if "_float_tensor" not in k} for s in states]
+    weights = [state["model"] for state in states]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     for ours, theirs in zip(*(s["extra_state"]["random_states"] for s in states), strict=True):
         assert torch.equal(ours["cpu"], theirs["cpu"])
