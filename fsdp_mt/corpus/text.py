@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from fsdp_mt.corpus.compression import open_bytes
 from fsdp_mt.errors import DataError
@@ -28,12 +28,6 @@ _MARKS = {  # UTF-32 comes first, because its mark starts with that of UTF-16
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-
-# Bad bytes become a surrogate, so that they are refused in their own line, after those before it.
-_MARK_BAD_BYTES = "fsdp_mt.mark_bad_bytes"
-codecs.register_error(
-    _MARK_BAD_BYTES, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
-)
 
 
 def error_at(name: Path | str, line: int, problem: str) -> DataError:
@@ -61,20 +55,26 @@ def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
     if not source.start:
         return
     encoding = marked_encoding(source.start) or "utf-8"
+    # Bad bytes become surrogates, so that they are refused in their own line.
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
     newline = None if _ends_lines_with_cr(source.start.decode(encoding, "ignore")) else "\n"
-    text = io.TextIOWrapper(io.BufferedReader(source), encoding, _MARK_BAD_BYTES, newline)
+    text = io.TextIOWrapper(io.BufferedReader(source), encoding, errors, newline)
 
     number = 0
-    while line := text.readline(LONGEST_LINE + 1):
-        number += 1
-        if NOT_TEXT.search(line):
-            raise error_at(name, number, _NOT_UNICODE)
-        if len(line) > LONGEST_LINE and not line.endswith("\n"):
-            raise error_at(name, number, _TOO_LONG)
-        # Files that were joined with cat have a byte-order mark at each joint.
-        content = line.lstrip("\ufeff").rstrip("\r\n").replace("\r", " ")
-        if content or line.endswith("\n"):
-            yield content
+    try:
+        while line := text.readline(LONGEST_LINE + 1):
+            number += 1
+            if NOT_TEXT.search(line):
+                raise error_at(name, number, _NOT_UNICODE)
+            if len(line) > LONGEST_LINE and not line.endswith("\n"):
+                raise error_at(name, number, _TOO_LONG)
+            # Files that were joined with cat have a byte-order mark at each joint.
+            content = line.lstrip("\ufeff").rstrip("\r\n").replace("\r", " ")
+            if content or line.endswith("\n"):
+                yield content
+    except UnicodeDecodeError as error:  # a character that is cut short, or beyond Unicode
+        before = error.object[: error.start].decode(error.encoding, "ignore")
+        raise error_at(name, number + 1 + before.count(newline or "\r"), _NOT_UNICODE) from None
 
 
 def _ends_lines_with_cr(start: str) -> bool:

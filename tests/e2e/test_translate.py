@@ -45,8 +45,8 @@ def test_translate_gives_one_line_for_each_in_the_right_language(model):
 
 @pytest.mark.parametrize(
     ("encoding", "bad"),
-    [("utf-8", b"\xff"), ("utf-8", b"a" * 1_000_001), ("utf-32-le", b"\xff" * 4)],
-    ids=["bad byte", "too long", "beyond Unicode"],
+    [("utf-8", b"\xff"), ("utf-8", b"a" * 1_000_001), ("utf-16-le", b"\x00\xdc")],
+    ids=["bad byte", "too long", "half a character"],
 )
 def test_the_lines_before_a_bad_one_are_translated(encoding, bad, model, monkeypatch, capsys):
     content = "\ufeffe1 e2\ne3\n".encode(encoding) + bad + "\ne4\n".encode(encoding)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from fairseq import checkpoint_utils
 
+import fairseq_plugins  # noqa: F401 (patches fairseq's loader)
 from fsdp_mt.errors import CheckpointError
 from tests.support.checkpoints import read_checkpoint
 
