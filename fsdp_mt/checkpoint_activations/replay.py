@@ -14,6 +14,7 @@ from fsdp_mt.checkpoint_activations.offload import HostInputs
 from fsdp_mt.checkpoint_activations.selective import KeptMatmuls
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
 from fsdp_mt.errors import ReplayError
+from fsdp_mt.nn.saved_tensors import keeps_briefly
 from fsdp_mt.snapshot import Arguments
 from fsdp_mt.torch_compat import current_saved_tensor_hooks, version_of
 
@@ -78,6 +79,7 @@ class RepeatableCall:
         self._saved += ((weakref.ref(slot), tensor.shape, tensor.dtype),)
         return slot
 
+    @keeps_briefly
     def _fetch(self, slot: Any) -> Tensor:
         if slot.tensor is None:
             self._replay()
@@ -131,6 +133,7 @@ class RepeatableCall:
         )
 
 
+@keeps_briefly
 def _same(tensor: Tensor) -> Tensor:
     return tensor
 

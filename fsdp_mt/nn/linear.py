@@ -9,7 +9,8 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from fsdp_mt.devices import multiplies_natively
-from fsdp_mt.torch_compat import current_saved_tensor_hooks, has_hooks, onednn_linear
+from fsdp_mt.nn.saved_tensors import are_kept_briefly
+from fsdp_mt.torch_compat import has_hooks, onednn_linear
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,7 +68,7 @@ def _can_save_copies(x: torch.Tensor) -> bool:
     Under recomputation, what it saves lasts only for the layer's own backward pass. 16 bits on a
     CPU need the kernels that `_JointLinear` chooses.
     """
-    return (not x.is_cpu or x.itemsize > 2) and current_saved_tensor_hooks() is not None
+    return (not x.is_cpu or x.itemsize > 2) and are_kept_briefly()
 
 
 def _is_customised(layer: nn.Module) -> bool:

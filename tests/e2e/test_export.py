@@ -18,6 +18,7 @@ from fsdp_mt_cli.main import main
 from tests.support import exports
 from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO
+from tests.support.imported import translate_greedily
 from tests.support.runs import OURS, PLUGIN, SHARDED, flags, train
 
 FORMATS = ("fairseq", "hf", "ctranslate2")
@@ -97,7 +98,7 @@ def test_each_library_translates_as_we_do(kind, model, lines, stock, tmp_path):
     folder = export(tmp_path / "out", kind, model).rename(tmp_path / "moved")
     translator = Translator(model)
     for pair in (EN_DE, EN_FR):
-        wanted = translator.translate(lines, pair, 1)
+        wanted = translate_greedily(translator, lines, pair)
         assert len(set(wanted)) > 5
         assert translate(kind, folder, pair, lines, stock) == wanted
 
@@ -185,7 +186,7 @@ VARIANTS = {
 def test_a_layout_is_kept_or_refused_with_the_reason(name, model, lines, stock, tmp_path):
     changes, refusals = VARIANTS[name]
     path = variant(model, tmp_path / "variant.pt", **changes)
-    wanted = Translator(path).translate(lines[:3], EN_FR, 1)
+    wanted = translate_greedily(Translator(path), lines[:3], EN_FR)
     assert len(set(wanted)) > 1
     for kind in FORMATS:
         if kind in refusals:

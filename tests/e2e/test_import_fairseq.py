@@ -15,7 +15,7 @@ from fsdp_mt.errors import OptionError
 from fsdp_mt.interop.trained_model import SPECIALS
 from tests.support import exports, published
 from tests.support.checkpoints import read_checkpoint
-from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal
+from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal, translate_greedily
 from tests.support.published import SENTENCES
 from tests.support.runs import PLUGIN, SMALL, parse_flags
 
@@ -156,7 +156,7 @@ def test_a_dictionary_that_lacks_pieces_keeps_its_splits_in_transformers(
             0
         ].tolist()
     theirs["model"].generation_config.max_length = 98
-    wanted = ours.translate(lines[:3], Pair(*pair), beam=1)
+    wanted = translate_greedily(ours, lines[:3], Pair(*pair))
     assert theirs["translate"](lines[:3], *pair, beam=1) == wanted
     fsdp_mt(f"import {tmp_path}/hf --out {tmp_path}/back")
     before, after = (read_checkpoint(find_checkpoint(tmp_path / x)) for x in ("model", "back"))

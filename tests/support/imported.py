@@ -31,6 +31,19 @@ def decode(translator, pair, text):
 
 
 @torch.no_grad()
+def translate_greedily(translator, lines, pair):
+    """With the fixed limit of 96 tokens that the tests give the other libraries.
+
+    These small models often never end a sentence, and our own limit would then grow.
+    """
+    search = {"beam": 1, "max_len_b": 96}
+    job, found = DecodingJob(translator.task(pair), lines, translator._model, search), {}
+    for batch in job.batches():
+        found |= job.decode(batch, translator._model, torch.device("cpu"))
+    return job.lines(found)
+
+
+@torch.no_grad()
 def logits(translator, source, target):
     return translator._model(source, None, target)[0]
 
