@@ -1,4 +1,4 @@
-"""The start-up hook: mends fairseq and Hydra as they are imported.
+"""The start-up hook: mends fairseq, fairscale and Hydra as they are imported.
 
 `fairseq-train` imports fairseq before it reads `--user-dir`, and on Python 3.11+ that import fails.
 So `fsdp_mt.pth` calls `install` in every interpreter of the environment, spawned ranks and data
@@ -26,7 +26,7 @@ class _Finder:
             # would load them unmended.
             sys.meta_path.remove(self)
             sys.meta_path.insert(0, self)
-        if not name.startswith(("fairseq.", "hydra.")):
+        if not name.startswith(("fairscale.", "fairseq.", "hydra.")):
             return None
         from _fsdp_mt_hook.loader import find_mended
 

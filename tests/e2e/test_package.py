@@ -38,6 +38,15 @@ def test_fairseq_imports_without_the_plugin_and_other_dataclasses_are_untouched(
     assert python(code, cwd=tmp_path) == "True None False"
 
 
+def test_fairseq_imports_on_a_torch_without_torchscript():
+    code = (
+        'import torch; vars(torch.jit).pop("script", None); '  # as in torch 2.16
+        "from fairseq.models import model_utils as m; "
+        'print(m.coalesce(None, torch.ones(1)), m.torch is torch, hasattr(torch.jit, "script"))'
+    )
+    assert python(code) == "tensor([1.]) True False"
+
+
 def test_the_hook_can_be_switched_off():
     code = 'import sys; print(any(f.__module__ == "_fsdp_mt_hook" for f in sys.meta_path))'
     assert python(code) == "True"
