@@ -41,8 +41,10 @@ def distributed_main(
         multiprocessing.set_start_method(None, force=True)
     options, settings = cfg.distributed_training, LaunchSettings.read(cfg)
     bind_trust(settings.trusts_checkpoints)
+    joining = contextlib.ExitStack()
 
     def run(cfg: DictConfig, **kwargs: Any) -> None:
+        joining.close()
         if dist.is_initialized():
             with _threads_that_wait_their_turn():
                 group = dist.new_group(timeout=datetime.timedelta(seconds=settings.timeout))
@@ -59,7 +61,10 @@ def distributed_main(
                 f"This machine has {torch.cuda.device_count()} GPUs, but more ranks. Start one for "
                 "each GPU, or add --cpu."
             )
-        _stock_distributed_main(index, run, cfg, kwargs)
+        with joining:
+            if settings.uses_cuda:
+                joining.enter_context(_new_groups_bound_to(index))
+            _stock_distributed_main(index, run, cfg, kwargs)
     except Exception as error:
         message = _explain(error, options.distributed_rank, settings.timeout)
         if cause_file is None:
@@ -82,6 +87,23 @@ def take_devices(pipeline: PipelineSettings, number: int, on_gpu: bool) -> int:
             f"{torch.cuda.device_count()}. Start one process for each pipeline, not for each GPU."
         )
     return pipeline.home(number)
+
+
+@contextlib.contextmanager
+def _new_groups_bound_to(gpu: int) -> Iterator[None]:
+    """From torch 2.16 on, NCCL binds the first group, and with it all later ones, to one GPU.
+
+    fairseq names none, so torch takes LOCAL_RANK, or else guesses from the rank. Either is wrong
+    for a pipeline, and may be for `--device-id`.
+    """
+    given = os.environ.get("LOCAL_RANK")
+    os.environ["LOCAL_RANK"] = str(gpu)
+    try:
+        yield
+    finally:
+        del os.environ["LOCAL_RANK"]
+        if given is not None:
+            os.environ["LOCAL_RANK"] = given
 
 
 @contextlib.contextmanager
@@ -115,5 +137,10 @@ def _explain(error: Exception, rank: int, timeout: float) -> str:
     if isinstance(error, RuntimeError) and "by peer" in str(error):
         return (
             f"fsdp-mt: Rank {rank} lost its connection to a rank that has died. See that one's log."
+        )
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+        return (
+            f"fsdp-mt: Rank {rank} has lost a data worker. {str(error).strip().rstrip('.')}. The "
+            "system kills a worker when memory runs out, and a lower --num-workers takes less."
         )
     return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"

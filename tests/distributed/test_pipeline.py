@@ -87,7 +87,7 @@ def averaged_in_small_buckets():
     for weight in weights[:-1]:
         weight.grad = torch.arange(weight.numel()) + 2.0 * rank
     with mock.patch.object(replicas, "_BUCKET", 4):
-        replicas.average_gradients([weights], torch.distributed.group.WORLD)
+        replicas.average_gradients([weights], torch.distributed.group.WORLD, torch.device("cpu"))
     return [None if weight.grad is None else weight.grad.tolist() for weight in weights]
 
 

@@ -74,7 +74,7 @@ class Pipelined(Replicated):
 
     def reduce_gradients(self) -> None:
         self.placement.sum_gradients()
-        average_gradients(self.placement.weights, self.trainer.group)
+        average_gradients(self.placement.weights, self.trainer.group, self._devices[-1])
         super().reduce_gradients()
 
     def clip(self, max_norm: float) -> float:

@@ -7,6 +7,8 @@ import torch
 from fairseq import utils
 from fairseq.sequence_generator import SequenceGenerator
 
+from fsdp_mt.distributed import collectives
+from fsdp_mt.pipeline.replicas import average_gradients
 from tests.support.compare import relative_error
 from tests.support.cpu_devices import number_of, place_gradients, strict_devices
 from tests.support.pipelines import (
@@ -125,3 +127,19 @@ def test_no_operation_mixes_the_tensors_of_two_devices(flags):
         trainer.valid_step(sample)
         model.decoder.need_attn = True
         assert len(translations(trainer, sample)) == 5
+
+
+def test_the_gradients_of_all_stages_meet_other_ranks_on_one_device():
+    devices = []
+
+    def all_reduce(tensor, group):
+        devices.append(number_of(tensor))
+        return tensor.mul_(4)
+
+    with strict_devices(), mock.patch.object(collectives, "all_reduce", all_reduce):
+        stages = [[torch.nn.Parameter(torch.ones(3).to(f"cpu:{n}"))] for n in range(3)]
+        for (weight,) in stages:
+            weight.grad = weight.detach().clone()
+        average_gradients(stages, mock.Mock(size=lambda: 2), torch.device("cpu:2"))
+    assert devices == [2, 2, 2]
+    assert [weight.grad.tolist() for (weight,) in stages] == [[2, 2, 2]] * 3
