@@ -3,19 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 # A file stays on one worker, so that its fixtures are built once.
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-quick lint bench check-gpu install
+.PHONY: demo test test-quick lint bench check-gpu check-versions check-oldest check-newest install
 
 demo: $(INSTALLED)
 	@$(BIN)/fsdp-mt demo
 
 test: $(INSTALLED)
-	$(PYTEST)
+	$(BIN)/python $(PYTEST)
 
 # The unit tests that are not marked slow, and the few others that are marked quick.
 test-quick: $(INSTALLED)
-	$(PYTEST) -m quick
+	$(BIN)/python $(PYTEST) -m quick
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -30,6 +30,22 @@ bench: $(INSTALLED)
 # Writes check-gpu.md. PARTS="speed profile" picks from tests, speed, offload, host and profile.
 check-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.check_gpu $(PARTS) $(if $(MULTI30K),--multi30k $(MULTI30K))
+
+# The quick tests and the demo, on the oldest and on the newest versions that setup.py allows.
+check-versions: check-oldest check-newest
+
+check-oldest: PYTHON_VERSION := 3.10
+check-oldest: RESOLUTION := lowest-direct
+check-newest: PYTHON_VERSION := 3.12
+check-newest: RESOLUTION := highest
+# The second install adds the tools of the tests, and keeps the versions that the first has chosen.
+check-oldest check-newest: check-%: $(INSTALLED)
+	$(BIN)/uv venv --clear --python $(PYTHON_VERSION) .venv-$*
+	$(BIN)/uv pip install --python .venv-$* --compile-bytecode --resolution $(RESOLUTION) --editable '.[all]'
+	$(BIN)/uv pip freeze --python .venv-$* --exclude-editable > .venv-$*/versions.txt
+	$(BIN)/uv pip install --python .venv-$* --constraint .venv-$*/versions.txt --editable '.[dev]'
+	.venv-$*/bin/python $(PYTEST) -m quick
+	.venv-$*/bin/fsdp-mt demo --out .venv-$*/demo
 
 install: $(INSTALLED)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-EXTRAS = {"ctranslate2": ["ctranslate2>=4.5"], "hf": ["transformers>=5"]}
+EXTRAS = {"ctranslate2": ["ctranslate2>=4.5"], "hf": ["transformers>=5.6.2"]}
+ALL_EXTRAS = [requirement for extra in EXTRAS.values() for requirement in extra]
 
 
 class BuildWithHookAndRecipes(build_py):
@@ -37,21 +38,21 @@ setup(
         "fairscale==0.4.13",
         "fairseq==0.12.2",
         "lxml>=5",
-        "numpy",
-        "packaging",
-        "protobuf",
+        "numpy>=1.24",
+        "packaging>=23",
+        "protobuf>=4.25",
         "sacrebleu>=2.4",
         "sentencepiece>=0.2",
         "tabulate>=0.9",
-        "tensorboardX",
-        "torch>=2.11",
-        "tqdm",
+        "tensorboardX>=2.6.4",
+        "torch>=2.11,<2.17",
+        "tqdm>=4.66",
     ],
     extras_require={
         **EXTRAS,
+        "all": ALL_EXTRAS,
         "dev": [
-            *EXTRAS["ctranslate2"],
-            *EXTRAS["hf"],
+            *ALL_EXTRAS,
             "import-linter",
             "lightning",
             "markdown-it-py",
@@ -62,6 +63,7 @@ setup(
             "ruff",
             "setuptools>=70.1",
             "types-PyYAML",
+            "uv",
         ],
     },
     entry_points={"console_scripts": ["fsdp-mt = fsdp_mt_cli.main:main"]},

@@ -34,10 +34,11 @@ def run(args: argparse.Namespace) -> None:
         findings = itertools.chain(installation.check(), probe_runner.check(args.timeout))
     problems = 0
     # Each line is printed as soon as it is known, because a later check may hang.
-    for topic, text, remedy in findings:
-        print(f"{'PROBLEM' if remedy else 'ok':<9}{topic:<15}{text}", flush=True)
+    for topic, text, remedy, is_warning in findings:
+        verdict = "warning" if is_warning else "PROBLEM" if remedy else "ok"
+        print(f"{verdict:<9}{topic:<15}{text}", flush=True)
         if remedy:
             print(f"{'':<24}{remedy}", flush=True)
-            problems += 1
+            problems += not is_warning
     if problems:
         sys.exit(f"fsdp-mt: Found {problems} problem{'s' * (problems > 1)}.")

@@ -38,7 +38,11 @@ def _packages() -> Iterator[Finding]:
         except metadata.PackageNotFoundError:
             yield Finding(name, "is not installed", REINSTALL)
             continue
-        if not requirement.specifier.contains(version, prereleases=True):
+        unmet = [each for each in requirement.specifier if not each.contains(version, True)]
+        if name == "torch" and [each.operator for each in unmet] == ["<"]:
+            remedy = f'If something fails, run: pip install "{requirement}"'
+            yield Finding(name, f"{version} is newer than any that is tested", remedy, True)
+        elif unmet:
             yield Finding(name, f"{version}, but {requirement} is needed", REINSTALL)
         elif name in _SHOWN:
             yield Finding(name, version)

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from fsdp_mt_cli.diagnosis import installation, probes
+from fsdp_mt_cli.diagnosis import installation, probe_runner, probes
+from fsdp_mt_cli.main import main
 from tests.support.fake_packages import put
 
 
@@ -13,6 +14,17 @@ def test_a_wrong_version_is_reported(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (problem,) = [finding for finding in installation.check() if finding.remedy]
     assert problem.text == "2.3.0, but omegaconf<2.1 is needed"
+
+
+@pytest.mark.parametrize("version", ["2.17.0", "2.17.0.dev20270101+cu132", "3.0.0"])
+def test_a_torch_beyond_the_tested_ones_gets_a_warning(version, tmp_path, monkeypatch, capsys):
+    put(tmp_path, {"torch-9.dist-info/METADATA": f"Name: torch\nVersion: {version}\n"})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(probe_runner, "check", lambda timeout: [])
+    main(["doctor"])
+    output = capsys.readouterr().out
+    assert f"warning  torch          {version} is newer than any that is tested" in output
+    assert 'pip install "torch<2.17,>=2.11"' in output
 
 
 NVIDIAS = {"apex/__init__.py": "", "apex/multi_tensor_apply/__init__.py": ""}
