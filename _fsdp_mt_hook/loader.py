@@ -1,4 +1,4 @@
-"""Which modules of fairseq, fairscale and Hydra are mended on import, and the loader that does it."""
+"""Which modules are mended on import, and the loader that does it."""
 
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
