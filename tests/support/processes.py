@@ -1,5 +1,6 @@
 """Finds the processes that a launcher has started."""
 
+import contextlib
 import signal
 from pathlib import Path
 
@@ -20,3 +21,19 @@ def is_running(pid):
 def children(pid):
     lists = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
     return [int(child) for text in lists for child in text.split()]
+
+
+def parent_of(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return None
+
+
+def working_in(folder):
+    """The running processes with this working directory, whoever their parents are by now."""
+    found, folder = [], folder.resolve()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "cwd").readlink() == folder:
+                found.append(int(process.name))
+    return sorted(found)

@@ -179,7 +179,7 @@ def refusal(function, *args):
     raise AssertionError("it was not refused")
 
 
-def _append_to_stats(update):
+def append_to_stats(update):
     if rank_and_size()[0] == 0:
         with open(os.environ["STATS"], "a") as file:
             print(json.dumps(update), file=file)
@@ -188,7 +188,7 @@ def _append_to_stats(update):
 if __name__ in ("__main__", "__mp_main__"):  # spawned ranks import the script under that name
     from fairseq_cli.train import cli_main
 
-    _recording = recording(_append_to_stats)
+    _recording = recording(append_to_stats)
     _recording.__enter__()
     if __name__ == "__main__":
         cli_main()
