@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--int8", action="store_true", help="for ctranslate2: 8-bit weights")
     parser.add_argument(
+        "--with-src-lang",
+        action="store_true",
+        help="for hf: a tokenizer that takes src_lang, and not the language's token as a text",
+    )
+    parser.add_argument(
         "--trust-checkpoint",
         action="store_true",
         help="load them even if they hold pickled objects, which can run any code",
@@ -39,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     out, library = args.out, _LIBRARIES[args.format]
     if args.int8 and args.format != "ctranslate2":
         raise OptionError(f"--int8 is for --format ctranslate2, and not {args.format}.")
+    if args.with_src_lang and args.format != "hf":
+        raise OptionError(f"--with-src-lang is for --format hf, and not {args.format}.")
     if not importlib.util.find_spec(library):
         raise OptionError(
             f"--format {args.format} needs {library}. Install it with `pip install {library}`, or "
@@ -51,5 +58,5 @@ def run(args: argparse.Namespace) -> None:
 
     paths = choose_checkpoints(args.models, args.last)
     print("Averaging" if paths[1:] else "Exporting", *paths, flush=True)
-    check = export(paths, args.format, out, args.int8, args.trust_checkpoint)
+    check = export(paths, args.format, out, args.int8, args.trust_checkpoint, args.with_src_lang)
     print(f"Checked {check}\nWrote {out}. Its README.md shows how to translate with it.")

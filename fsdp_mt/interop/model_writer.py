@@ -38,6 +38,10 @@ class ModelWriter(abc.ABC):
         """Each reason why the library can't express the model, as a sentence."""
         return iter(())
 
+    def warnings(self) -> Iterator[str]:
+        """Each way in which the folder is not used as the library's own models are."""
+        return iter(())
+
     @abc.abstractmethod
     def write(self, folder: Path) -> None: ...
 

@@ -1,5 +1,6 @@
 """Writes a trained model for another library, and checks what that library makes of it."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,14 +13,21 @@ from fsdp_mt.errors import ExportError
 from fsdp_mt.interop.model_writer import ModelWriter, check
 from fsdp_mt.interop.trained_model import TrainedModel
 
+logger = logging.getLogger(__name__)
+
 
 def export(
-    paths: Sequence[Path], kind: str, out: Path, int8: bool = False, trust: bool = False
+    paths: Sequence[Path],
+    kind: str,
+    out: Path,
+    int8: bool = False,
+    trust: bool = False,
+    with_src_lang: bool = False,
 ) -> str:
     """Write the checkpoints' average to a new folder. Returns what its check has found."""
     task, model, pairs, task_state = load_average(paths, trust)
     source = describe(task, model, pairs, task_state)
-    target = _target(kind, source, out, int8)
+    target = _target(kind, source, out, int8, with_src_lang)
     if reasons := list(target.obstacles()):
         refusal = f"{paths[0]} can't be exported as {kind}. Choose another --format."
         raise ExportError("\n".join([refusal, *reasons]))
@@ -29,15 +37,20 @@ def export(
         (draft / "README.md").write_text(target.instructions(), encoding="utf-8")
         model.to("meta")  # the check needs the memory, and only the samples
         source.weights.clear()
-        return check(target, draft, samples)
+        found = check(target, draft, samples)
+    for warning in target.warnings():
+        logger.warning("WARNING: %s", warning)
+    return found
 
 
-def _target(kind: str, source: TrainedModel, out: Path, int8: bool) -> ModelWriter:
+def _target(
+    kind: str, source: TrainedModel, out: Path, int8: bool, with_src_lang: bool
+) -> ModelWriter:
     """The optional libraries are imported only for their own format."""
     if kind == "hf":
         from fsdp_mt.interop.hf.hf_writer import HfWriter
 
-        return HfWriter(source)
+        return HfWriter(source, with_src_lang)
     if kind == "ctranslate2":
         from fsdp_mt.interop.ctranslate2.ct2_writer import Ct2Writer
 

@@ -23,20 +23,22 @@ class HfLanguages:
 
     def __init__(self, tokenizer: Any, config: dict[str, Any], source: str) -> None:
         self._tokenizer, self._source = tokenizer, source
-        self.directions: list[str] = []
+        stored = tokenizer.init_kwargs.get("fsdp_mt", {})  # by an export, if this can't show it
+        own = stored.get("language_settings", {})
+        self.directions: list[str] = stored.get("directions", [])
         self._names = self._find_names()
         self.spellings = set(getattr(tokenizer, "lang_code_to_token", self._names).values())
         ids = {code: self._token(code, config["vocab_size"]) for code in self._names}
-        is_mbart = config["model_type"] == "mbart"
+        is_mbart = own["lang_tok_style"] == "mbart" if own else config["model_type"] == "mbart"
         spelling = "[{}]" if is_mbart else "__{}__"
         self.symbols = {number: spelling.format(code) for code, number in ids.items()}
         is_last = self.encode("", next(iter(ids)))[-1] != _EOS_ID
-        if is_last and not is_mbart:
+        if is_last and not (is_mbart or own):
             raise CheckpointError(
                 f"{source} puts the language's token after the text, which NLLB was not trained "
                 "with. Set legacy_behaviour to false in its tokenizer_config.json."
             )
-        self.settings: dict[str, Any] = {
+        self.settings: dict[str, Any] = own or {
             "langs": sorted(ids, key=ids.__getitem__),
             "encoder_langtok": "src",
             "decoder_langtok": True,

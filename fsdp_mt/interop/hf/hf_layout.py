@@ -53,7 +53,7 @@ _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()} | {
     "gelu_fast": "gelu_accurate",
     "gelu_pytorch_tanh": "gelu_accurate",
 }
-_EMBEDDINGS = {
+EMBEDDINGS = {
     "encoder.embed_tokens.weight": "model.encoder.embed_tokens.weight",
     "decoder.embed_tokens.weight": "model.decoder.embed_tokens.weight",
     "decoder.output_projection.weight": "lm_head.weight",
@@ -145,7 +145,7 @@ def from_hf_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def to_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """The whole state dict of the config's `ForConditionalGeneration` class."""
     theirs = {
-        _EMBEDDINGS.get(name, f"model.{name}"): tensor
+        EMBEDDINGS.get(name, f"model.{name}"): tensor
         for name, tensor in weights.items()
         if not _NO_WEIGHT.fullmatch(name)
     }
@@ -158,7 +158,7 @@ def to_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> d
 def to_hf_file(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """The same for safetensors, which stores no tensor under two names."""
     theirs = to_hf_weights(weights, config)
-    for name in _EMBEDDINGS.values():
+    for name in EMBEDDINGS.values():
         table = theirs.pop(name)
         if not config["tie_word_embeddings"]:
             theirs[name] = table.clone()
@@ -169,7 +169,7 @@ def from_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) ->
     """The whole state dict of our model, from one of theirs, which may hold tied weights once."""
     if _LOGITS_BIAS in weights and weights[_LOGITS_BIAS].any():
         raise CheckpointError(f"The model's {_LOGITS_BIAS} is not zero, and fairseq has none.")
-    tables = [name for name in (_SHARED, *_EMBEDDINGS.values()) if name in weights]
+    tables = [name for name in (_SHARED, *EMBEDDINGS.values()) if name in weights]
     if not tables:
         raise CheckpointError(f"The model has no {_SHARED}, so it is not a translation model.")
     ours = {
@@ -178,7 +178,7 @@ def from_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) ->
         if name not in (*tables, _LOGITS_BIAS) and not _NO_WEIGHT.fullmatch(name)
     }
     is_tied = config.get("tie_word_embeddings", True)
-    for name, theirs in _EMBEDDINGS.items():
+    for name, theirs in EMBEDDINGS.items():
         ours[name] = weights[tables[0] if is_tied or theirs not in weights else theirs]
     for side in ("encoder", "decoder"):
         # Without its version, fairseq takes a file for an old one, and drops the last layer norm.

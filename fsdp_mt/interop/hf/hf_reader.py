@@ -36,7 +36,8 @@ class HfModel:
             )
         # The length limit and the search aren't imported, so their values mustn't matter.
         self._tokenizer = self._load(transformers.AutoTokenizer, model_max_length=sys.maxsize)
-        self.is_general = "fsdp_mt" in self._tokenizer.init_kwargs
+        is_exported = "fsdp_mt" in self._tokenizer.init_kwargs
+        self.is_general = is_exported and not hasattr(type(self._tokenizer), "src_lang")
         self.languages = (
             ExportedLanguages(self._tokenizer)
             if self.is_general
