@@ -12,6 +12,15 @@ from fsdp_mt.errors import DataError, OptionError
 _SPACE = "\u2581"  # as sentencepiece writes it
 
 
+class TooFewPiecesError(OptionError):
+    def __init__(self, vocab_size: int, needed: int) -> None:
+        super().__init__(
+            f"--vocab-size {vocab_size} is too small for this text's characters and the 256 bytes. "
+            f"Give at least {needed}."
+        )
+        self.needed = needed
+
+
 class Subwords:
     def __init__(self, model: bytes) -> None:
         self.model = model
@@ -28,8 +37,12 @@ class Subwords:
         raise DataError(f"{path} is not a sentencepiece model. Give --spm its .model file.")
 
     @classmethod
-    def train(cls, sentences: Iterable[str], vocab_size: int) -> "Subwords":
-        """A model of at most `vocab_size` pieces that can spell any text, and changes none."""
+    def train(cls, sentences: Iterable[str], vocab_size: int, characters: str = "") -> "Subwords":
+        """A model of at most `vocab_size` pieces that can spell any text, and changes none.
+
+        Args:
+            characters: each gets a piece, whether or not the sentences have it.
+        """
         model = io.BytesIO()
         sentencepiece.set_random_generator_seed(1)
         try:
@@ -41,6 +54,7 @@ class Subwords:
                 normalization_rule_name="identity",  # the default would lose no-break spaces
                 byte_fallback=True,
                 split_digits=True,
+                required_chars=characters,
                 bos_id=0,  # these four as in fairseq
                 pad_id=1,
                 eos_id=2,
@@ -49,10 +63,7 @@ class Subwords:
             )
         except RuntimeError as error:
             if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
-                raise OptionError(
-                    f"--vocab-size {vocab_size} is too small for this text's characters and the "
-                    f"256 bytes. Give at least {needed[1]}."
-                ) from error
+                raise TooFewPiecesError(vocab_size, int(needed[1])) from error
             raise DataError(f"Can't train {vocab_size} subwords on this text: {error}") from error
         return cls(model.getvalue())
 

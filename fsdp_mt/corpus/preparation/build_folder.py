@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from fsdp_mt.corpus.binary import Binarized, Binarizer, DatasetWriter, dictionar
 from fsdp_mt.corpus.draft import check_free, drafted
 from fsdp_mt.corpus.languages import new_languages
 from fsdp_mt.corpus.preparation import report
+from fsdp_mt.corpus.preparation.alphabet import choose_alphabet
 from fsdp_mt.corpus.preparation.pair_batches import PairBatch
 from fsdp_mt.corpus.preparation.prepare_options import FilterOptions, SubwordOptions
 from fsdp_mt.corpus.preparation.splits import Split, gather_splits
@@ -23,7 +25,9 @@ from fsdp_mt.corpus.preparation.vocabulary_extension import extend_vocabulary
 from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
-from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.corpus.subwords import Subwords, TooFewPiecesError
+
+logger = logging.getLogger(__name__)
 
 
 class _Side(NamedTuple):
@@ -59,7 +63,7 @@ def prepare(
             subwords, added = extend_vocabulary(base, languages, splits, scratch, workers)
             summary["added"] = {"languages": languages, "pieces": added}
         else:
-            subwords = given or _train_subwords(splits, vocabulary)
+            subwords = given or _train_subwords(splits, vocabulary, workers)
         (draft / folder.SUBWORD_MODEL).write_bytes(subwords.model)
         symbols = scratch / "symbols.json"
         symbols.write_text(json.dumps([*base.symbols, *added] if base else None))
@@ -70,11 +74,30 @@ def prepare(
     return summary
 
 
-def _train_subwords(splits: Sequence[Split], vocabulary: SubwordOptions) -> Subwords:
+def _train_subwords(
+    splits: Sequence[Split], vocabulary: SubwordOptions, workers: WorkerPool
+) -> Subwords:
+    """A small vocabulary does without the rare characters, and last of all without the digits."""
     train = [split for split in splits if split.name == "train"]
+    digits, others = choose_alphabet(train, workers)
     sample = balanced_sample(train, vocabulary.temperature, vocabulary.sentences)
+    errors = []
     with progress.status(f"training subwords on {len(sample):,} sentences"):
-        return Subwords.train(sample, vocabulary.size)
+        for characters in dict.fromkeys([digits + others, digits, ""]):
+            try:
+                subwords = Subwords.train(sample, vocabulary.size, characters)
+                break
+            except TooFewPiecesError as error:
+                errors.append(error)
+        else:
+            raise errors[0]
+    if errors:
+        train[0].warnings.append(
+            f"--vocab-size {vocabulary.size} has no room for the rarest characters, so they are "
+            f"spelt in bytes. Give at least {errors[0].needed}."
+        )
+        logger.warning("WARNING: %s", train[0].warnings[-1])
+    return subwords
 
 
 def _write(splits: Sequence[Split], out: Path, symbols: Path, workers: WorkerPool) -> report.Report:
