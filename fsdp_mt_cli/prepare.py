@@ -7,10 +7,11 @@ import signal
 from pathlib import Path
 
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions, SubwordOptions
+from fsdp_mt.errors import OptionError
 from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of, positive
 
 _CORPORA = {
-    "train": PATH_HELP,
+    "train": f"{PATH_HELP}. Without it, --model or --spm makes a folder to evaluate on",
     "valid": "validation corpora (default: hold out up to 1,000 training pairs a direction)",
     "test": "test corpora",
 }
@@ -24,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="PATH",
             nargs="+",
             action="extend",
-            required=split == "train",
             help=text,
         )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder")
@@ -101,6 +101,13 @@ def run(args: argparse.Namespace) -> None:
     from fsdp_mt.corpus.preparation.build_folder import prepare
     from fsdp_mt.corpus.preparation.report import as_text
 
+    if not (args.train or args.valid or args.test):
+        raise OptionError("No corpus is given. Name one with --train, --valid or --test.")
+    if not (args.train or args.model or args.spm):
+        raise OptionError(
+            "Without --train, there is no text to learn subwords from. Add --train, or take a "
+            "model's subwords with --model or --spm."
+        )
     base = None
     if args.spm and (args.spm.is_dir() or args.spm.suffix == ".pt"):
         args.model, args.spm = args.spm, None

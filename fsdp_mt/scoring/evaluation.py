@@ -59,9 +59,10 @@ def evaluation_texts(data: Path, split: str) -> dict[Pair, ParallelText]:
     """Those of every direction that can be scored. The prepared ones must be among them."""
     pairs, texts = prepared_pairs(data), find_references(data, split)
     if not set(pairs) <= set(texts):
+        other, missing = ("test", "valid") if split == "valid" else ("valid", "test")
         raise DataError(
-            f"{data} has no references for the split {split!r}. Use --split valid, or prepare "
-            "the data with --test."
+            f"{data} has no references for the split {split!r}. Use --split {other}, or prepare "
+            f"the data with --{missing}."
         )
     return texts
 

@@ -74,7 +74,7 @@ def gather_splits(
     ]
     train = [
         _read("train", directions, found["train"], filters, scratch, workers)
-        for directions in _distinct(found["train"])
+        for directions in _distinct(found.get("train", {}))
     ]
     if Fate.DUPLICATE not in filters.keep:
         for split in train:
