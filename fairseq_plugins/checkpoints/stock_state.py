@@ -7,7 +7,7 @@ import torch
 
 from fairseq_plugins.checkpoints.stock_shards import flat_parameters
 from fsdp_mt.errors import CheckpointError
-from fsdp_mt.serialization.stored_tensors import flat_part
+from fsdp_mt.serialization.stored_tensors import flat_part, read_all
 
 _State = dict[str, Any]
 
@@ -44,6 +44,19 @@ def named_optimizer_state(state: _State, trained: list[str]) -> _State:
         for group in saved["param_groups"]
     ]
     return saved | {"param_groups": groups}
+
+
+def with_plain_moments(optimizer: _State) -> _State:
+    """With `--fp16-adam-stats`, FusedAdamV1 stores each moment divided by a scale of its own."""
+
+    def unscale(values: _State) -> _State:
+        plain = dict(values)
+        for key in ("exp_avg", "exp_avg_sq"):
+            if (scale := plain.pop(f"{key}_scale", None)) is not None:
+                plain[key] = read_all(plain[key]).float() * scale
+        return plain
+
+    return optimizer | {"state": {name: unscale(each) for name, each in optimizer["state"].items()}}
 
 
 def _with_names(state: _State, trained: list[str]) -> _State:

@@ -4,7 +4,11 @@ from typing import Any
 
 from fairseq_plugins.adapters.optimizer_adapter import SCALER_COUNTERS
 from fairseq_plugins.checkpoints.contents import Checkpoint
-from fairseq_plugins.checkpoints.stock_state import is_named, named_optimizer_state
+from fairseq_plugins.checkpoints.stock_state import (
+    is_named,
+    named_optimizer_state,
+    with_plain_moments,
+)
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import read_all
@@ -51,6 +55,8 @@ def restore(
     if _can_name(trainer):
         layout = trainer.strategy.optimizer_layout()
         named = named_optimizer_state(checkpoint.state, [each.name for each in layout.trained()])
+        if not getattr(trainer.optimizer.optimizer, "use_fp16_stats", False):
+            named = with_plain_moments(named)
         local = shard_state(layout, named, list(trainer.optimizer.params))
     elif is_named(saved):
         raise CheckpointError("This run's optimizer steps more than the model's parameters.")
@@ -76,15 +82,19 @@ def restore(
 
 
 def _adapt_groups(saved: dict[str, Any], groups: list[dict[str, Any]]) -> None:
-    """apex's Adam has options of its own, and counts steps by group and not by parameter."""
+    """apex's Adams have options of their own. FusedAdamV2 counts steps by group, and V1 doesn't.
+
+    Each carries the other's count along unchanged, so the higher one is the one that has counted.
+    """
     for group, live in zip(saved["param_groups"], groups, strict=False):
         states = [saved["state"][number] for number in group["params"] if number in saved["state"]]
-        if "bias_correction" in group and "step" in group:
-            step = group.pop("step")
+        step = max((int(state.get("step", 0)) for state in states), default=0)
+        if "bias_correction" in group and (by_group := group.pop("step", 0)) > step:
+            step = by_group
             for state in states:
                 state["step"] = step
         if "bias_correction" in live:
-            group["step"] = max((int(state.get("step", 0)) for state in states), default=0)
+            group["step"] = step
         group.update({key: value for key, value in live.items() if key not in group})
 
 
