@@ -13,7 +13,8 @@ from fairseq.logging import meters
 from fairseq_plugins.checkpoints.contents import FORMAT_VERSION, LARGE_PARTS, Checkpoint
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards, join_stock_shards
 from fairseq_plugins.checkpoints.stored_config import sanitize_config
-from fsdp_mt.errors import CheckpointError
+from fsdp_mt.errors import CheckpointError, DamagedCheckpointError
+from fsdp_mt.interop.foreign_files import describe_file, describe_folder
 from fsdp_mt.serialization import shard_files, torch_files
 from fsdp_mt.serialization.stored_tensors import Key, map_tensors, read_all
 
@@ -70,11 +71,18 @@ def open_model(
 
 
 def _read(path: Path, share: tuple[int, int] | None, trust: bool) -> dict[str, Any]:
-    if share:
-        torch_files.verify(path, *share)
-    state = torch_files.load(path, _ALLOWED, trust)
+    try:
+        if share:
+            torch_files.verify(path, *share)
+        state = torch_files.load(path, _ALLOWED, trust)
+    except DamagedCheckpointError as error:
+        if found := describe_file(path):
+            raise DamagedCheckpointError(found) from error
+        raise
     if not isinstance(state, dict) or "model" not in state:
-        raise CheckpointError(f"{path} is not a fairseq checkpoint: it holds no model.")
+        raise CheckpointError(
+            describe_file(path) or f"{path} is not a fairseq checkpoint: it holds no model."
+        )
     version = Checkpoint(path, state).format_version
     if version is not None and version > FORMAT_VERSION:
         raise CheckpointError(
@@ -95,9 +103,8 @@ def find_checkpoint(model: Path) -> Path:
     for name in ("checkpoint_best.pt", "checkpoint_last.pt", EXPORTED_MODEL):
         if (model / name).is_file():
             return model / name
-    if (model / "config.json").is_file() and not (model / "model.bin").exists():  # CTranslate2's
-        raise CheckpointError(f"{model} is a model of transformers. Run `fsdp-mt import` on it.")
     raise CheckpointError(
-        f"{model} has neither checkpoint_best.pt nor checkpoint_last.pt. Name a checkpoint file, "
-        "or the save directory of a run."
+        describe_folder(model)
+        or f"{model} has neither checkpoint_best.pt nor checkpoint_last.pt. Name a checkpoint "
+        "file, or the save directory of a run."
     )

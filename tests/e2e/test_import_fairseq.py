@@ -132,6 +132,13 @@ def test_import_then_export_gives_fairseq_its_model_back(name, fairseq_folder, s
         assert_near(second[2][..., : first[2].size(-1)], first[2], "there and back")
 
 
+@pytest.mark.parametrize("name", ["dictionary.txt", "spm.128k.model"])
+def test_a_pointer_of_git_lfs_beside_the_checkpoint_is_named(name, fairseq_folder, tmp_path):
+    source = moved(fairseq_folder("nllb"), tmp_path)
+    (source / name).write_text("version https://git-lfs.github.com/spec/v1\nsize 1\n")
+    assert f"{name} is only a pointer" in refusal(f"import {source} --out {tmp_path}/model")
+
+
 @pytest.mark.parametrize("name", ["m2m", "mbart25"])
 def test_a_dictionary_that_lacks_pieces_keeps_its_splits_in_transformers(
     name, fairseq_folder, tmp_path

@@ -1,7 +1,6 @@
 """Turns a model of transformers or of stock fairseq into a checkpoint of ours."""
 
 import importlib.util
-import re
 from pathlib import Path
 
 from fairseq_plugins.conversion.importing.comparison import compare
@@ -15,9 +14,9 @@ from fairseq_plugins.conversion.importing.model_folder import (
 )
 from fsdp_mt.corpus.draft import drafted
 from fsdp_mt.errors import CheckpointError, OptionError
+from fsdp_mt.interop.foreign_files import ADAPTER_CONFIG, HUB_NAME, why_not_importable
 from fsdp_mt.interop.pretrained_model import PretrainedModel
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(?<!\.pt)")
 _MOST_LANGUAGES_NAMED = 8
 
 
@@ -50,8 +49,11 @@ def import_model(source: str, out: Path, given: Companions, trust: bool = False)
 def _is_of_transformers(source: str) -> bool:
     path = Path(source)
     if path.exists() or source.endswith(".pt"):
-        return (path / "config.json").is_file()
-    if (name := _HUB_NAME.fullmatch(source)) and not Path(name[1]).exists():
+        has_config = any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+        if has_config and (reason := why_not_importable(path)):
+            raise CheckpointError(reason)
+        return has_config
+    if (name := HUB_NAME.fullmatch(source)) and not Path(name[1]).exists():
         return True
     raise CheckpointError(
         f"There is no {source}. Name a fairseq checkpoint, a folder of transformers, or a model on "

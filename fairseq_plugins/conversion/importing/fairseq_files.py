@@ -11,6 +11,7 @@ from fairseq.data import Dictionary
 from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fsdp_mt.corpus.folder import binarized_pairs
 from fsdp_mt.errors import CheckpointError, DataError
+from fsdp_mt.interop.foreign_files import lfs_pointer
 
 # As they were published. M2M-100's data_dict.128k.txt is the start of its model_dict.128k.txt.
 _DICTIONARIES = ("model_dict*.txt", "dict*.txt", "data_dict*.txt")
@@ -89,7 +90,9 @@ def read_dictionary(path: Path) -> Dictionary:
             return Dictionary.load(io.StringIO("".join(filter(str.strip, file))))
     except (RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split())[:200]
-        raise DataError(f"{path} is not a fairseq dictionary: {reason}") from error
+        raise DataError(
+            lfs_pointer(path) or f"{path} is not a fairseq dictionary: {reason}"
+        ) from error
 
 
 def read_languages(given: str | Path, sort: bool = True) -> list[str]:

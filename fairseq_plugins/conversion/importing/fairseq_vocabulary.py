@@ -14,6 +14,7 @@ from fairseq_plugins.conversion.importing import fairseq_files
 from fairseq_plugins.conversion.importing.fairseq_files import Companions
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, OptionError
+from fsdp_mt.interop.foreign_files import lfs_pointer
 from fsdp_mt.interop.pretrained_model import name_rows
 
 logger = logging.getLogger(__name__)
@@ -169,6 +170,8 @@ def _symbols(
 
 def _subwords(path: Path, symbols: Sequence[str]) -> bytes:
     """A dictionary is counted from the pieces of one model, and so is mostly of them."""
+    if pointer := lfs_pointer(path):
+        raise CheckpointError(pointer)
     subwords = Subwords.load(path)
     pieces = set(filter(None, subwords.pieces()))
     words = {s for s in symbols if not re.match(r"__\w+__|\[\w+\]|<\w+>$|madeupword", s)}

@@ -11,6 +11,8 @@ import torch
 import transformers
 
 from fsdp_mt.errors import CheckpointError
+from fsdp_mt.interop.foreign_files import ADAPTER_CONFIG, adapter_advice, lfs_pointer
+from fsdp_mt.interop.hf.hf_files import find_file
 from fsdp_mt.interop.hf.hf_languages import ExportedLanguages, HfLanguages
 from fsdp_mt.interop.hf.hf_layout import from_hf_config, from_hf_weights
 from fsdp_mt.interop.hf.hf_subwords import subwords_of
@@ -20,7 +22,6 @@ from fsdp_mt.interop.trained_model import SPECIALS, SUBWORD_FILE
 logger = logging.getLogger(__name__)
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", SUBWORD_FILE)
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class HfModel:
@@ -28,6 +29,8 @@ class HfModel:
 
     def __init__(self, source: str) -> None:
         self._source = source
+        if find_file(source, ADAPTER_CONFIG):
+            raise CheckpointError(adapter_advice(source))
         self._config = self._load(transformers.AutoConfig).to_dict()
         self._options = from_hf_config(self._config)
         if Path(source).is_dir() and not any(Path(source, x).exists() for x in _VOCABULARIES):
@@ -124,10 +127,8 @@ class HfModel:
 def _damage(source: str) -> Iterator[str]:
     """A sentence on each file that is at fault, as transformers' errors often name none."""
     for path in sorted(filter(Path.is_file, Path(source).glob("*"))):
-        with path.open("rb") as file:
-            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
-        if is_pointer:
-            yield f"{path} is only a pointer of Git LFS. Fetch the file with `git lfs pull`."
+        if pointer := lfs_pointer(path):
+            yield pointer
         elif path.suffix == ".json":
             try:
                 json.loads(path.read_text(encoding="utf-8"))

@@ -3,14 +3,14 @@
 import base64
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
-from transformers.utils import cached_file
 
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError
+from fsdp_mt.interop.foreign_files import lfs_pointer
+from fsdp_mt.interop.hf.hf_files import find_file
 from fsdp_mt.interop.trained_model import SUBWORD_FILE
 
 
@@ -19,16 +19,15 @@ def subwords_of(tokenizer: Any, source: str) -> Subwords | None:
     for name in ("sp_model", "spm_source"):  # M2M-100's and Marian's
         if hasattr(tokenizer, name):
             return Subwords(getattr(tokenizer, name).serialized_model_proto())
-    try:
-        path = cached_file(source, SUBWORD_FILE)
-    except OSError:
-        path = None
+    path = find_file(source, SUBWORD_FILE)
     if not path:  # since version 5, transformers saves only tokenizer.json
         return _rebuild(tokenizer, source)
     try:
-        return Subwords.load(Path(path))
+        return Subwords.load(path)
     except DataError as error:
-        raise CheckpointError(f"{path} is not a sentencepiece model. Fetch it again.") from error
+        raise CheckpointError(
+            lfs_pointer(path) or f"{path} is not a sentencepiece model. Fetch it again."
+        ) from error
 
 
 def _rebuild(tokenizer: Any, source: str) -> Subwords | None:
