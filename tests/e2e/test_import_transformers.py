@@ -210,6 +210,42 @@ def test_settings_that_an_import_doesnt_use_cant_stop_it(edit, hf, tmp_path, cap
     assert "20 of 20 sentences" in capsys.readouterr().out
 
 
+NLLB_CODES = transformers.models.nllb.tokenization_nllb.FAIRSEQ_LANGUAGE_CODES
+
+
+@pytest.mark.parametrize(
+    ("name", "saved_by", "is_mask_first"),
+    [
+        ("special_tokens_map", "5.6.2", True),
+        ("special_tokens_map", "4.21.0.dev0", False),
+        ("tokenizer_config", "4.21.0.dev0", False),
+        ("added_tokens", "5.6.2", False),
+    ],
+)
+def test_nllb_without_tokenizer_json_takes_its_codes_from_another_file(
+    name, saved_by, is_mask_first, hf, tmp_path
+):
+    source = shutil.copytree(hf("nllb"), tmp_path / "source")
+    start = transformers.AutoTokenizer.from_pretrained(source).vocab_size
+    wanted = ["<mask>", *NLLB_CODES] if is_mask_first else [*NLLB_CODES, "<mask>"]
+    (source / "tokenizer.json").unlink()
+    edit_json("config.json", transformers_version=saved_by)(source)
+    settings = {"tokenizer_class": "NllbTokenizer", "additional_special_tokens": None}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    command = f"import {source} --out {tmp_path}/model"
+    assert "has no tokenizer.json, and no other file" in refusal(command)
+
+    content = {
+        "special_tokens_map": {"additional_special_tokens": NLLB_CODES},
+        "tokenizer_config": settings | {"additional_special_tokens": NLLB_CODES},
+        "added_tokens": {token: number for number, token in enumerate(wanted, start)},
+    }
+    (source / f"{name}.json").write_text(json.dumps(content[name]))
+    fsdp_mt(command)
+    stored = read_checkpoint(tmp_path / "model" / "checkpoint_last.pt")["task_state"]
+    assert [symbol.strip("_") for symbol in stored["source_symbols"][start:-2]] == wanted
+
+
 def test_a_missing_source_and_a_full_folder_are_refused(hf, tmp_path):
     assert "There is no" in refusal(f"import {tmp_path}/nothing --out {tmp_path}/model")
     assert "exists already" in refusal(f"import {hf('m2m')} --out {hf('m2m')}")

@@ -1,5 +1,6 @@
 """Reads a model of transformers. Its ids and language tokens are those that its tokenizer uses."""
 
+import functools
 import json
 import logging
 import sys
@@ -16,6 +17,7 @@ from fsdp_mt.interop.hf.hf_files import find_file
 from fsdp_mt.interop.hf.hf_languages import ExportedLanguages, HfLanguages
 from fsdp_mt.interop.hf.hf_layout import from_hf_config, from_hf_weights
 from fsdp_mt.interop.hf.hf_subwords import subwords_of
+from fsdp_mt.interop.hf.nllb_codes import missing_options
 from fsdp_mt.interop.pretrained_model import PretrainedModel, name_rows
 from fsdp_mt.interop.trained_model import SPECIALS, SUBWORD_FILE
 
@@ -31,14 +33,20 @@ class HfModel:
         self._source = source
         if find_file(source, ADAPTER_CONFIG):
             raise CheckpointError(adapter_advice(source))
-        self._config = self._load(transformers.AutoConfig).to_dict()
+        config = self._load(transformers.AutoConfig)
+        self._config = config.to_dict()
         self._options = from_hf_config(self._config)
         if Path(source).is_dir() and not any(Path(source, x).exists() for x in _VOCABULARIES):
             raise CheckpointError(
                 f"{source} has no tokenizer. Add the model's own with `tokenizer.save_pretrained`."
             )
         # The length limit and the search aren't imported, so their values mustn't matter.
-        self._tokenizer = self._load(transformers.AutoTokenizer, model_max_length=sys.maxsize)
+        load = functools.partial(
+            self._load, transformers.AutoTokenizer, model_max_length=sys.maxsize
+        )
+        self._tokenizer = load()
+        if options := missing_options(self._tokenizer, source, config.transformers_version):
+            self._tokenizer = load(**options)
         is_exported = "fsdp_mt" in self._tokenizer.init_kwargs
         self.is_general = is_exported and not hasattr(type(self._tokenizer), "src_lang")
         self.languages = (
