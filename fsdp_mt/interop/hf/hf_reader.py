@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,9 @@ class HfModel:
             if self.is_general
             else HfLanguages(self._tokenizer, self._config, source)
         )
+        # Or, for a model with only .bin weights, it would ask the hub to convert them, and fetch
+        # that copy as well. No argument turns this off.
+        os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
         self._model, report = self._load(
             transformers.AutoModelForSeq2SeqLM,
             dtype=torch.float32,
