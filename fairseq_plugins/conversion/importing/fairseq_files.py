@@ -84,7 +84,8 @@ def find_subword_model(folders: Sequence[Path]) -> Path | None:
     return next(filter(None, found), None)
 
 
-def read_dictionary(path: Path) -> Dictionary:
+def load_dictionary_leniently(path: Path) -> Dictionary:
+    """Despite a byte order mark or blank lines, which no run could load from a data folder."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             return Dictionary.load(io.StringIO("".join(filter(str.strip, file))))

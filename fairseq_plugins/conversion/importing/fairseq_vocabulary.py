@@ -66,7 +66,7 @@ def read_vocabulary(
     paths = given.dictionaries or fairseq_files.find_dictionaries(
         task, pair, folders, may_differ=not (is_tied or task.get("fixed_dictionary"))
     )
-    dictionaries = [fairseq_files.read_dictionary(each) for each in (paths[0], paths[-1])]
+    dictionaries = [fairseq_files.load_dictionary_leniently(each) for each in (paths[0], paths[-1])]
     if not is_bilingual:
         settings["langs"] = _languages(task, settings, given, dictionaries[1], folders)
     known = set(settings["langs"])
