@@ -1,6 +1,7 @@
 """Lets a Hydra node configure a model that is written for flags, presets included."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,7 @@ def complete_node(
 
     `encoder.layers`, as in fairseq's dataclass, and `encoder_layers` are the same key.
     """
-    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)
-    model_class.add_args(parser)
-    # Presets set decoder_input_dim, but no flag does.
-    types: dict[str, Any] = {"decoder_input_dim": int, **flag_types(parser)}
-
+    types = option_types(model_class)
     given = flatten(OmegaConf.to_container(node, resolve=True))
     args = argparse.Namespace(_name=given.pop("_name", None))
     for key, value in given.items():
@@ -40,6 +37,15 @@ def complete_node(
         for key in set(node) - set(vars(args)):
             del node[key]
         node.update(vars(args))
+
+
+@functools.cache
+def option_types(model_class: Any) -> dict[str, Any]:
+    """The type of each of the model's flags, by its key."""
+    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS, add_help=False)
+    model_class.add_args(parser)
+    # Presets set decoder_input_dim, but no flag does.
+    return {"decoder_input_dim": int, **flag_types(parser)}
 
 
 def flatten(options: dict[str, Any]) -> dict[str, Any]:

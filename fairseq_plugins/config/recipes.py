@@ -1,6 +1,6 @@
 """Composes a Hydra recipe with its overrides."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from fairseq import models
 from fairseq.dataclass.initialize import add_defaults, hydra_init
 from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_DATACLASS_REGISTRY
-from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -19,13 +18,20 @@ from omegaconf.errors import OmegaConfBaseException
 from _fsdp_mt_hook.composing import BASE, RecipeLoader
 from _fsdp_mt_hook.folders import recipes_dir
 from fairseq_plugins.adapters.config_adapter import create_config_search_path
-from fairseq_plugins.config.flat_options import complete_node, flatten
-from fairseq_plugins.config.overrides import parse_override, several_choices, value_of
+from fairseq_plugins.config.flat_options import complete_node, flatten, option_types
+from fairseq_plugins.config.override_values import reason_of, set_known, value_for
+from fairseq_plugins.config.overrides import (
+    Override,
+    as_text,
+    as_value,
+    entries_of,
+    parse_override,
+    several_choices,
+)
 from fsdp_mt.errors import OptionError, suggest
 
 # The nodes whose keys depend on the `_name` in them.
 _COMPONENTS = ("task", "model", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
-_GROUPS = ["memory", "precision"]
 
 # Takes the config and the overrides that are yet to be set, by keys like `task.data`.
 ModelFiller = Callable[[DictConfig, Mapping[str, Any]], None]
@@ -40,20 +46,21 @@ def compose(recipe: Path, overrides: Sequence[str], fill_model: ModelFiller) -> 
     try:
         return _compose(recipe, overrides, fill_model)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise OptionError(f"Can't compose {recipe.name}: {_reason(error)}") from error
+        raise OptionError(f"Can't compose {recipe.name}: {reason_of(error)}") from error
     except OptionError as error:
         for override in map(parse_override, overrides):
-            if override.is_sweep_override() and repr(value_of(override)) in str(error):
+            if override.is_sweep and repr(override.text) in str(error):
                 raise several_choices(override) from error
         raise
 
 
 def _compose(recipe: Path, overrides: Sequence[str], fill_model: ModelFiller) -> DictConfig:
-    parsed, listed = [parse_override(override) for override in overrides], _listed_defaults(recipe)
-    for_hydra = [o for o in parsed if o.is_delete() or _chooses_a_file(o, recipe)]
-    values = [(o.key_or_group, value_of(o)) for o in parsed if o not in for_hydra]
+    parsed = [each for line in overrides for each in _single_keys(parse_override(line))]
+    listed = _listed_defaults(recipe)
+    for_hydra = [o for o in parsed if o.is_delete or _chooses_a_file(o, recipe)]
+    texts = [(o.key, o.text) for o in parsed if o not in for_hydra]
     if {BASE, "model"} <= listed:  # a new name alone would keep the values of the listed file
-        names = [o for o in parsed if o.key_or_group == "model" and o not in for_hydra]
+        names = [o for o in parsed if o.key == "model" and o not in for_hydra]
         for_hydra += [o for o in names if _has_file(recipes_dir(), o)]
 
     hydra_init(recipe.stem)
@@ -67,16 +74,30 @@ def _compose(recipe: Path, overrides: Sequence[str], fill_model: ModelFiller) ->
         cfg.model = {}
 
     # `optimizer=adam` is short for `optimizer._name=adam`. Names go first, as they decide the keys.
-    values = [(f"{key}._name" if key in _COMPONENTS else key, value) for key, value in values]
-    for key, value in values:
-        if key.endswith("._name") or key.startswith("model."):
-            _set_freely(cfg, key, value)
-    fill_model(cfg, dict(values))
+    texts = [(f"{key}._name" if key in _COMPONENTS else key, text) for key, text in texts]
+    for key, text in texts:
+        if key.endswith("._name"):
+            _set_freely(cfg, key, as_text(text))
+        elif key.startswith("model."):
+            _set_freely(cfg, key, as_value(text))
+    fill_model(cfg, {key: value_for(cfg, key, text) for key, text in texts})
     _complete_components(cfg)
-    for key, value in values:
-        if not key.startswith("model."):
-            _set_known(cfg, key, value)
+    for key, text in texts:
+        if key.startswith("model."):
+            _keep_models_text(cfg, key, text)
+        else:
+            set_known(cfg, key, text)
     return OmegaConf.create(OmegaConf.to_container(cfg, resolve=True, enum_to_str=True))
+
+
+def _single_keys(override: Override) -> Iterator[Override]:
+    """`dataset={max_tokens:9}` is short for `dataset.max_tokens=9`."""
+    is_node = "." not in override.key or override.key.startswith("model.")
+    entries = entries_of(override.text) if is_node and not override.is_delete else None
+    if entries is None:
+        yield override
+    for name, text in entries or ():
+        yield from _single_keys(parse_override(f"{override.key}.{name}={text}"))
 
 
 def _listed_defaults(recipe: Path) -> set[str]:
@@ -92,25 +113,25 @@ def _listed_defaults(recipe: Path) -> set[str]:
 
 def _chooses_a_file(override: Override, recipe: Path) -> bool:
     """Whether it picks from a config group. A component needs no file: its name is enough."""
-    group = override.key_or_group
-    if group in _COMPONENTS:
+    if override.key in _COMPONENTS:
         return _has_file(recipe.parent, override)
-    return any(Path(folder, group).is_dir() for folder in (recipe.parent, recipes_dir()))
+    return any(Path(folder, override.key).is_dir() for folder in (recipe.parent, recipes_dir()))
 
 
 def _has_file(folder: Path | str, override: Override) -> bool:
-    return Path(folder, override.key_or_group, f"{value_of(override)}.yaml").is_file()
+    return Path(folder, override.key, f"{as_text(override.text)}.yaml").is_file()
 
 
 def _for_hydra(override: Override, listed: set[str]) -> str:
     """Hydra wants a `+` before a group if, and only if, the recipe's defaults lack it."""
-    if override.is_delete() or "@" in override.get_key_element():
-        return override.input_line
-    group = override.key_or_group
-    if override.is_sweep_override():
+    if override.is_delete or "@" in override.left:
+        return override.line
+    if override.is_sweep:
         raise several_choices(override)
+    group, name = override.key, as_text(override.text)
     plus = "" if group in listed or group.startswith("hydra/") else "+"
-    return plus + override.input_line.lstrip("+")
+    choice = "null" if name is None else "'" + name.replace("'", r"\'") + "'"
+    return f"{plus}{group}={choice}"
 
 
 def _set_freely(cfg: DictConfig, key: str, value: Any) -> None:
@@ -144,33 +165,11 @@ def _complete_components(cfg: DictConfig) -> None:
     add_defaults(cfg)
 
 
-def _set_known(cfg: DictConfig, key: str, value: Any) -> None:
-    known = list(_keys(OmegaConf.to_container(cfg)))
-    if key not in known:
-        same_leaf = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-        hint = f" Did you mean {same_leaf[0]}?" if same_leaf else suggest(key, known + _GROUPS)
-        raise OptionError(f"There is no option {key}.{hint}")
-    if OmegaConf.is_list(OmegaConf.select(cfg, key, throw_on_missing=False)) and isinstance(
-        value, int | float
-    ):
-        value = [value]  # optimization.lr=0.001
-    elif isinstance(value, list) and key.startswith("distributed_training.pipeline_"):
-        value = str(value)  # fairseq keeps these lists as text
-    try:
-        with open_dict(cfg):  # for the keys of a value that is a mapping
+def _keep_models_text(cfg: DictConfig, key: str, text: str) -> None:
+    """Which of its options take text is known only once the model is."""
+    name, option = cfg.model._name, key.removeprefix("model.").replace(".", "_")
+    if models.ARCH_MODEL_NAME_REGISTRY[name] in models.MODEL_DATACLASS_REGISTRY:
+        if isinstance(value := value_for(cfg, key, text), str) and option != "_name":
             OmegaConf.update(cfg, key, value, merge=False)
-    except OmegaConfBaseException as error:
-        raise OptionError(f"{key} can't be {value!r}: {_reason(error)}") from error
-
-
-def _keys(node: dict[str, Any], prefix: str = "") -> Any:
-    for key, value in node.items():
-        yield prefix + key
-        if isinstance(value, dict):
-            yield from _keys(value, f"{prefix}{key}.")
-
-
-def _reason(error: BaseException) -> str:
-    """The innermost cause, without OmegaConf's lines of details."""
-    text = str(error.__cause__ or error)
-    return " ".join(text.split("\n\tfull_key")[0].split())
+    elif option_types(models.ARCH_MODEL_REGISTRY[name]).get(option) is str:
+        cfg.model[option] = as_text(text)

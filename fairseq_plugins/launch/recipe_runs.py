@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
-from fairseq_plugins.config.overrides import choices_of
+from fairseq_plugins.config.overrides import Choice, as_text, choices_of, parse_override
 from fairseq_plugins.config.recipes import compose
 from fairseq_plugins.finetuning.configuring import take_architecture
 from fairseq_plugins.launch import sweeps
@@ -31,10 +31,20 @@ def compose_sweep(recipe: Path, overrides: Sequence[str]) -> list[DictConfig]:
     """A config for each combination of the overrides' choices, with outputs of its own."""
     runs = []
     for chosen in itertools.product(*map(choices_of, overrides)):
-        runs.append(compose_recipe(recipe, chosen))
-        sweeps.refuse_launchers(runs[-1])
-        sweeps.set_apart(runs[-1], sweeps.run_name(recipe.stem, chosen, overrides))
+        cfg = compose_recipe(recipe, [choice.typed for choice in chosen])
+        sweeps.refuse_launchers(cfg)
+        spelt = [_spelling(choice, cfg) for choice in chosen]
+        sweeps.set_apart(cfg, sweeps.run_name(recipe.stem, spelt, overrides))
+        runs.append(cfg)
     return runs
+
+
+def _spelling(choice: Choice, cfg: DictConfig) -> str:
+    """For a run's name. `1e-3` and `0.001` are one learning rate, but they are two folders."""
+    typed, respelt = map(parse_override, choice)
+    text = as_text(typed.text)
+    is_other = text != as_text(respelt.text) and OmegaConf.select(cfg, typed.key) == text
+    return choice.typed if is_other else choice.in_hydras_words
 
 
 def train_sweep(runs: Sequence[DictConfig]) -> None:
