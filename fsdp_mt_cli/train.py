@@ -15,6 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="train once for each choice in overrides like optimization.lr=0.001,0.002",
     )
+    parser.add_argument(
+        "--show-config",
+        action="store_true",
+        help="train nothing, and print the resolved recipe with every key that can be set",
+    )
 
 
 def add_recipe(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +35,18 @@ def add_recipe(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     recipe = find_recipe(args.recipe)
     from fairseq_plugins.launch.recipe_runs import compose_recipe, compose_sweep, train, train_sweep
+    from fairseq_plugins.reporting.recipe_text import recipe_text
 
     if args.multirun:
-        train_sweep(compose_sweep(recipe, args.overrides))
+        runs = compose_sweep(recipe, args.overrides)
     else:
-        train(compose_recipe(recipe, args.overrides))
+        runs = [compose_recipe(recipe, args.overrides)]
+    if args.show_config:
+        print("---\n".join(map(recipe_text, runs)), end="")
+    elif args.multirun:
+        train_sweep(runs)
+    else:
+        train(runs[0])
 
 
 def find_recipe(name: str) -> Path:
