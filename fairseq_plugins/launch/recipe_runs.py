@@ -14,6 +14,7 @@ from fairseq_plugins.finetuning.configuring import take_architecture
 from fairseq_plugins.launch import sweeps
 from fairseq_plugins.launch.launcher import launch_training
 from fairseq_plugins.launch.preflight import check_run
+from fairseq_plugins.reporting.run_record import LOG_LINE
 
 
 def compose_recipe(recipe: Path, overrides: Sequence[str]) -> DictConfig:
@@ -64,13 +65,13 @@ def train_sweep(runs: Sequence[DictConfig]) -> None:
 def _train_on_rank(cfg: DictConfig) -> None:
     from fairseq_cli import train as fairseq_train
 
-    logging.basicConfig(
-        format="%(asctime)s | %(levelname)s | %(name)s | %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-        level=logging.WARNING if cfg.distributed_training.distributed_rank else logging.INFO,
-        stream=sys.stdout,
-        force=True,
-    )
+    for handler in list(logging.root.handlers):
+        if not isinstance(handler, logging.FileHandler):  # as is the save directory's log
+            logging.root.removeHandler(handler)
+    logging.root.addHandler(screen := logging.StreamHandler(sys.stdout))
+    screen.setFormatter(LOG_LINE)
+    is_first = not cfg.distributed_training.distributed_rank
+    logging.root.setLevel(logging.INFO if is_first else logging.WARNING)
     # fairseq logs the whole config and model as objects, and every step of making batches.
     fairseq_train.logger.addFilter(
         lambda record: isinstance(record.msg, str) and not record.msg.startswith("num. ")

@@ -1,7 +1,6 @@
 """Keeps the runs of a `--multirun` apart, in `fsdp-mt train` and in `fairseq-hydra-train`."""
 
 import contextlib
-import gc
 import hashlib
 import logging
 import os
@@ -109,7 +108,6 @@ def one_of_several() -> Iterator[None]:
     heard = signals.count()
     with _own_logs():
         yield
-    gc.collect()  # a trainer's cycles hold its device memory
     if signals.count() > heard:
         logger.warning("A signal has ended the sweep. The same command resumes it.")
         sys.exit(0)

@@ -8,6 +8,7 @@ import torch
 from fairseq import checkpoint_utils
 
 from fsdp_mt.errors import CheckpointError
+from tests.support.checkpoints import beside_the_record
 from tests.support.commands import REPO
 from tests.support.compare import assert_same_updates, learnt, load, stored
 from tests.support.ranks import Ranks
@@ -101,7 +102,7 @@ def test_damage_is_named_and_the_newest_whole_one_is_resumed(name, saved, data, 
 
 def test_without_a_whole_checkpoint_the_run_stops(saved, data, ranks, tmp_path):
     folder = shutil.copytree(saved[0] / "full", tmp_path / "run")
-    names = [cut(path).name for path in list(folder.iterdir())]
+    names = [cut(path).name for path in beside_the_record(folder.iterdir())]
     for said in ranks(2).run(refusal, train, flags(data, folder, *RUN)):
         assert f"No checkpoint in {folder} is whole" in said
         assert [name for name in names if name not in said] == []

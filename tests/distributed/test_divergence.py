@@ -7,14 +7,15 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.checkpoints import read_checkpoint
+from tests.support.checkpoints import beside_the_record, read_checkpoint
 from tests.support.runs import OURS, PLUGIN, SAVERS, SHARDED, flags, refusal, train
 
 KEEP_ONE = "--save-interval-updates 1 --keep-interval-updates 1 --max-update 4"
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    paths = beside_the_record(folder.rglob("*"))
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.checkpoints import resave
+from tests.support.checkpoints import beside_the_record, resave
 from tests.support.compare import assert_same_bits, assert_same_updates, load, stored
 from tests.support.runs import (
     OURS,
@@ -181,7 +181,7 @@ def test_ranks_stay_in_step_when_a_save_writes_no_file(data, ranks, tmp_path):
     nothing_to_write = "--no-last-checkpoints --disable-validation --update-freq 8"
     command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, nothing_to_write)
     assert len(ranks(2).run(train, command)[0]) == 6
-    assert not list(tmp_path.iterdir())
+    assert not beside_the_record(tmp_path.iterdir())
 
 
 def test_the_best_score_and_the_patience_outlast_a_stop(data, ranks, tmp_path):

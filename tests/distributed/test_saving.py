@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from tests.support.checkpoints import read_checkpoint
+from tests.support.checkpoints import beside_the_record, read_checkpoint
 from tests.support.compare import assert_same_bits
 from tests.support.ranks import rank_and_size
 from tests.support.runs import (
@@ -152,16 +152,21 @@ def test_a_failed_save_is_explained_and_harms_no_other(
 ):
     command = flags(data, tmp_path, *EVERY_UPDATE, options, "--keep-interval-updates 1")
     ranks(2).run(train, f"{command} --max-update 2")
-    before = contents(tmp_path)
+    before = saved_contents(tmp_path)
 
     for said in ranks(2).run(train_with_trouble, command, trouble, tmp_path, rank):
         assert said.startswith(f"Can't save {tmp_path}/checkpoint_last.pt: {reason}.")
-    assert contents(tmp_path) == before
+    assert saved_contents(tmp_path) == before
     assert ranks(2).run(train, command)[0] == unbroken[1][2:]
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def saved_contents(folder):
+    files = contents(folder)
+    return {path: files[path] for path in beside_the_record(files)}
 
 
 def test_a_read_only_folder_is_refused_before_training():

@@ -1,5 +1,6 @@
 """Reads and saves checkpoints, also inside a test's ranks."""
 
+import re
 from unittest import mock
 
 from tests.support.runs import train
@@ -25,3 +26,9 @@ def resave(command):
 
     with mock.patch.object(loop, "train", only_save):
         assert train(command) == []
+
+
+def beside_the_record(paths):
+    """Those of a save directory's paths that are not its configs, its versions or its log."""
+    record = re.compile(r"config(\.\d+)?\.yaml|versions\.txt|fsdp-mt\.log")
+    return [path for path in paths if not record.fullmatch(path.name)]
