@@ -1,5 +1,6 @@
 """Starts ranks on CPUs as well as GPUs, and reports the first cause when one of them fails."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -25,6 +26,7 @@ from fairseq_plugins.launch import signals, slurm
 from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.launch.rank_process import distributed_main
 from fairseq_plugins.launch.training_run import run_stock_training, run_training
+from fairseq_plugins.reporting.run_record import RunRecord
 from fsdp_mt.devices import tune_malloc_of_children
 from fsdp_mt.errors import OptionError, TrainingError
 
@@ -36,7 +38,9 @@ _Main = Callable[..., Any]
 def launch_training(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
     check_run(cfg)
     run = run_stock_training if stock_only_feature(cfg) else run_training
-    launch(cfg, functools.partial(run, main), **kwargs)
+    record = RunRecord.of(cfg)
+    with record.watching_ranks() if record else contextlib.nullcontext():
+        launch(cfg, functools.partial(run, main, record=record), **kwargs)
 
 
 def launch(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
