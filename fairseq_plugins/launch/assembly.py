@@ -12,6 +12,7 @@ from fairseq_plugins.config.settings import RunSettings
 from fairseq_plugins.launch.signals import StopOnSignal
 from fairseq_plugins.training.model_setup import finish_model
 from fairseq_plugins.training.monitors import monitors_for
+from fairseq_plugins.training.monitors.time_left import Display
 from fairseq_plugins.training.persistence.resumable import ResumableTrainer
 from fairseq_plugins.training.persistence.writers import Writer
 from fairseq_plugins.training.strategies import choose_strategy
@@ -21,7 +22,14 @@ logger = logging.getLogger(__name__)
 
 
 def build_trainer(
-    cfg: Any, task: Any, model: Any, criterion: Any, quantizer: Any = None, *, writer: Writer
+    cfg: Any,
+    task: Any,
+    model: Any,
+    criterion: Any,
+    quantizer: Any = None,
+    *,
+    writer: Writer,
+    display: Display | None = None,
 ) -> StockTrainer:
     """Takes the arguments of fairseq's `Trainer`."""
     if isinstance(cfg, Namespace):
@@ -35,12 +43,13 @@ def build_trainer(
     trainer = ResumableTrainer(
         cfg, task, model, criterion, quantizer, settings, strategy, writer=writer
     )
-    trainer.callbacks += [StopOnSignal(trainer), trainer.checkpointer, *monitors_for(trainer)]
+    trainer.callbacks += [StopOnSignal(trainer), trainer.checkpointer]
+    trainer.callbacks += monitors_for(trainer, display)
     keep_state_from_workers(trainer)
     return trainer
 
 
-def trainer_class(writer: Writer) -> type:
+def trainer_class(writer: Writer, display: Display | None = None) -> type:
     """What stands in for fairseq's `Trainer`, which has no registry: calling it builds ours.
 
     It is a class, and not a function, so that programs can still subclass the stock trainer.
@@ -49,7 +58,7 @@ def trainer_class(writer: Writer) -> type:
     class Trainer(StockTrainer):
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is Trainer:
-                return build_trainer(*args, writer=writer, **kwargs)
+                return build_trainer(*args, writer=writer, display=display, **kwargs)
             return super().__new__(cls)
 
     return Trainer

@@ -21,8 +21,9 @@ from fairseq_plugins.launch.assembly import trainer_class
 from fairseq_plugins.launch.host_threads import share_of_cores
 from fairseq_plugins.launch.trust import bind_trust
 from fairseq_plugins.planning.planner import warn_if_too_large
+from fairseq_plugins.reporting import terminal_bar
 from fairseq_plugins.reporting.run_record import RunRecord
-from fairseq_plugins.training.persistence.writers import background_writer
+from fairseq_plugins.training.persistence.writers import Writer, background_writer
 from fsdp_mt.devices import limit_kernel_caches
 from fsdp_mt.distributed import collectives
 from fsdp_mt.errors import CheckpointError
@@ -44,19 +45,26 @@ def run_training(
     cfg = _with_hydras_logging_done(cfg)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_own_save_dir(cfg, settings.checkpoints, record))
-        if cfg.distributed_training.distributed_rank == 0:
+        if is_first := cfg.distributed_training.distributed_rank == 0:
             warn_if_too_large(cfg)
         stack.enter_context(signals.caught())
         if settings.sharding and settings.sharding.on_gpu and settings.sharding.offloads:
             stack.enter_context(share_of_cores(settings.data.num_workers))
         if settings.step.deterministic:
             stack.enter_context(deterministic_kernels())
+        writer, display, changes = Writer(), None, dict[str, Any]()
         if settings.checkpoints.write_checkpoints_asynchronously:
             writer = stack.enter_context(background_writer(settings.launch.timeout))
-            ours = trainer_class(writer)
-            stack.enter_context(replaced(fairseq_trainer, "Trainer", ours, inspect.getmodule(main)))
             # Our writer takes the place of fairseq's own way, which needs iopath.
-            cfg = config_with(cfg, {"checkpoint.write_checkpoints_asynchronously": False})
+            changes["checkpoint.write_checkpoints_asynchronously"] = False
+        if _would_get_fairseqs_bar(cfg.common):
+            changes["common.log_format"] = "simple"  # that bar takes the place of the log's lines
+            if is_first and terminal_bar.can_draw():
+                display = stack.enter_context(terminal_bar.progress_bar())
+        if changes:
+            ours = trainer_class(writer, display)
+            stack.enter_context(replaced(fairseq_trainer, "Trainer", ours, inspect.getmodule(main)))
+            cfg = config_with(cfg, changes)
         with contextlib.suppress(signals.Stop):
             main(cfg, **kwargs)
     gc.collect()  # a trainer and its parts refer to each other, and hold the model's memory
@@ -70,6 +78,11 @@ def run_stock_training(
     with _own_save_dir(cfg, CheckpointSettings.read(cfg.checkpoint), record):
         main(cfg, **kwargs)
     gc.collect()
+
+
+def _would_get_fairseqs_bar(common: DictConfig) -> bool:
+    """Without having asked for it."""
+    return not (common.log_format or common.no_progress_bar) and terminal_bar.is_on_terminal()
 
 
 def _with_hydras_logging_done(cfg: DictConfig) -> DictConfig:

@@ -12,7 +12,6 @@ hydra:
 
 common:
   user_dir: ${fsdp_mt:user_dir}
-  log_format: simple
 
 task:
   _name: fsdp_translation

@@ -9,16 +9,18 @@ from fairseq_plugins.training.monitors.eager_share import EagerShare
 from fairseq_plugins.training.monitors.memory import MemoryPeaks
 from fairseq_plugins.training.monitors.per_direction import PerDirection
 from fairseq_plugins.training.monitors.scores import ValidationScores
+from fairseq_plugins.training.monitors.time_left import Display, TimeLeft
 from fairseq_plugins.training.monitors.utilization import Utilization
 from fairseq_plugins.training.trainer import Trainer
 
 
-def monitors_for(trainer: Trainer) -> Iterator[Callback]:
+def monitors_for(trainer: Trainer, display: Display | None = None) -> Iterator[Callback]:
     """Those that the run's settings and its task call for."""
     settings, task = trainer.settings, trainer.task
     yield Utilization(trainer)
     yield MemoryPeaks(trainer)
     yield PerDirection(task)
+    yield TimeLeft(trainer, display)
     if settings.sharding and settings.sharding.cuda_graph:
         yield EagerShare()
     if settings.validation:

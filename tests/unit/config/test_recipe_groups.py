@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fsdp_mt.errors import OptionError
-from tests.support.commands import RECIPES, REPO
+from tests.support.commands import RECIPES, REPO, USER_DIR
 
 RELEASED = REPO / "tests" / "fixtures" / "released_recipes"
 
@@ -38,6 +38,13 @@ def memory_of(cfg):
         distributed.pipeline_model_parallel,
         cfg.optimizer._name,
     )
+
+
+def assert_same_but_for_the_bar(now, then):
+    """Without a format, the log has the lines of `simple`, and a terminal gets a bar too."""
+    assert now.common.log_format is None
+    now.common.log_format = "simple"
+    assert OmegaConf.to_container(now) == OmegaConf.to_container(then)
 
 
 def ours(recipe, overrides):
@@ -76,7 +83,7 @@ def compose(request):
 def test_a_released_recipe_keeps_its_values(name, compose):
     overrides = "task.data=DIR +model.offload_activations=true"
     now, then = (compose(folder / f"{name}.yaml", overrides) for folder in (RECIPES, RELEASED))
-    assert OmegaConf.to_container(now) == OmegaConf.to_container(then)
+    assert_same_but_for_the_bar(now, then)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +96,7 @@ def test_a_released_recipe_keeps_its_values(name, compose):
 @pytest.mark.slow
 def test_released_overrides_keep_their_meaning(overrides):
     now, then = (ours(folder / "tiny.yaml", overrides) for folder in (RECIPES, RELEASED))
-    assert OmegaConf.to_container(now) == OmegaConf.to_container(then)
+    assert_same_but_for_the_bar(now, then)
     assert f"model={now.model._name} " in overrides
 
 
@@ -115,7 +122,7 @@ def test_a_recipe_elsewhere_has_the_groups_and_its_own_values_win(compose, tmp_p
     assert (cfg.model._name, memory_of(cfg)) == ("fsdp_transformer_big", MEMORY["shard"])
     assert (cfg.common.fp16, cfg.common.bf16, cfg.common.seed) == (True, False, 5)
     assert (cfg.task.data, cfg.task.decoder_langtok) == ("mine", False)
-    assert (cfg.task.encoder_langtok, cfg.common.log_format) == ("src", "simple")
+    assert (cfg.task.encoder_langtok, cfg.common.user_dir) == ("src", str(USER_DIR))
 
 
 def test_a_recipe_without_groups_takes_them_too(compose):
