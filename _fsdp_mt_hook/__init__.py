@@ -26,6 +26,10 @@ class _Finder:
             # would load them unmended.
             sys.meta_path.remove(self)
             sys.meta_path.insert(0, self)
+        if name in ("fairseq", "fairseq_plugins", "hydra"):
+            from _fsdp_mt_hook.deprecations import hide_if_our_command
+
+            hide_if_our_command()
         if not name.startswith(("fairscale.", "fairseq.", "hydra.")):
             return None
         from _fsdp_mt_hook.loader import find_mended

@@ -3,8 +3,10 @@
 import logging
 import warnings
 
-# fairseq and fairscale cause these on every run, and users can do nothing about them.
-warnings.filterwarnings("ignore", r"`torch\.(cuda\.amp|jit)\.", FutureWarning)
+from _fsdp_mt_hook.deprecations import hide_if_fairseqs_command
+
+hide_if_fairseqs_command()
+# fairseq causes this on every run, and users can do nothing about it.
 warnings.filterwarnings("ignore", "'pin_memory' argument is set as true but no accelerator")
 # On import, it asks for a package that only speech synthesis needs.
 logging.getLogger("fairseq.tasks.text_to_speech").setLevel(logging.WARNING)

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from _fsdp_mt_hook import deprecations
 from fsdp_mt.errors import FsdpMtError, describe
 from fsdp_mt_cli import (
     demo,
@@ -39,6 +40,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    deprecations.hide()
     parser = argparse.ArgumentParser(
         prog="fsdp-mt",
         description="Train multilingual translation models that are too large for one GPU.",
