@@ -6,6 +6,7 @@ it finds no `scontrol`.
 
 import logging
 import os
+import re
 import subprocess
 
 import torch
@@ -49,11 +50,31 @@ def join_job(options: DictConfig, on_gpu: bool) -> int:
     options.distributed_world_size, options.distributed_rank = tasks * count, task * count
     if tasks != nodes or (count == 1 and not on_gpu):
         options.distributed_no_spawn = True
-        sees_only_its_own = on_gpu and torch.cuda.device_count() == 1  # --gpus-per-task
+        sees_only_its_own = on_gpu and _is_bound()
+        if sees_only_its_own and options.distributed_backend == "nccl":
+            _refuse_hidden_peers()
         options.device_id = 0 if sees_only_its_own else _number("SLURM_LOCALID")
     elif options.distributed_no_spawn and count > 1:
         raise OptionError("--distributed-no-spawn needs one SLURM task for each rank. Drop it.")
     return count
+
+
+def _is_bound() -> bool:
+    """Whether a task that shares its node sees no more GPUs than its own."""
+    tres = re.findall(r"gres[/:]gpu[^,]*", os.environ.get("SLURM_TRES_PER_TASK", ""))
+    asked = os.environ.get("SLURM_GPUS_PER_TASK") or ",".join(tres)  # like 2, or volta:3,kepler:1
+    own = sum(map(int, re.findall(r"(?:^|[:=,])(\d+)(?=,|$)", asked)))
+    return torch.cuda.device_count() <= max(own, 1)
+
+
+def _refuse_hidden_peers() -> None:
+    """SLURM's cgroups may close the other tasks' GPUs to this one, and NCCL then fails on them."""
+    if "allow-task-sharing" not in os.environ.get("SLURM_GRES_FLAGS", ""):
+        raise OptionError(
+            f"Each SLURM task sees only {torch.cuda.device_count()} of its node's GPUs, as with "
+            "--gpus-per-task, but NCCL needs those of the other tasks too. Add --gpu-bind=none to "
+            "srun, or ask for --ntasks-per-node=1 and --gpus-per-node."
+        )
 
 
 def _ranks_on_a_node(options: DictConfig, on_gpu: bool, nodes: int) -> int:

@@ -53,11 +53,36 @@ def places(data, tmp_path, monkeypatch):
         ((3, 1, 2), 1, [(2, 3, 0)]),
         ((3, 1, 2), 0, [(2, 3, 0)]),
         ((2, 4, 7), 4, [(7, 8, 3)]),
-        ((2, 4, 7), 1, [(7, 8, 0)]),
     ],
 )
 def test_a_slurm_task_finds_its_ranks_and_devices(job, gpus, expected, places):
     assert places(slurm.variables(*job), gpus) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus"),
+    [
+        ({}, 1),
+        ({"SLURM_GPUS_PER_TASK": "2"}, 2),
+        ({"SLURM_GPUS_PER_TASK": "a100:3,v100:1"}, 4),
+        ({"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=2"}, 2),
+    ],
+)
+def test_tasks_that_see_only_their_own_gpus_are_refused_unless_shared(asked, gpus, places):
+    variables = slurm.variables(2, 2, 3) | asked
+    with pytest.raises(OptionError, match="Add --gpu-bind=none to srun"):
+        places(variables, gpus)
+    assert places(variables | {"SLURM_GRES_FLAGS": "allow-task-sharing"}, gpus) == [(3, 4, 0)]
+
+
+@pytest.mark.parametrize(
+    ("job", "each", "expected"),
+    [((2, 2, 3), 1, [(3, 4, 1)]), ((2, 1, 1), 2, [(2, 4, 0), (3, 4, 1)])],
+    ids=["--gpu-bind=none", "one task for each node"],
+)
+def test_gpus_per_task_works_where_a_task_sees_all_of_its_nodes(job, each, expected, places):
+    asked = {"SLURM_GPUS_PER_TASK": str(each), "SLURM_TRES_PER_TASK": f"cpu=8,gres/gpu={each}"}
+    assert places(slurm.variables(*job) | asked, 2) == expected
 
 
 @pytest.mark.parametrize(
