@@ -105,6 +105,7 @@ def sbatch(data, folder, nodes, tasks, overrides):
         f"dataset.num_workers=0 dataset.disable_validation=true task.eval_bleu=false {overrides}"
     )
     env = {"NODES": nodes, "TASKS": tasks, "PORT": free_port(), "SLURM_JOB_ID": 7}
+    env["SLURM_CPUS_PER_TASK"] = re.findall(r"#SBATCH --cpus-per-task=(\d+)", script)[0]
     return started([command], folder / "log", **{key: str(value) for key, value in env.items()})
 
 
@@ -125,6 +126,7 @@ def test_the_sbatch_script_ends_with_a_task_for_each_rank(prepared, tmp_path):
         assert job.wait(300) == 0, (tmp_path / "log").read_text()
     assert saved_updates(tmp_path / "run") == 2
     assert len(load(tmp_path / "run")["extra_state"]["random_states"]) == 2
+    assert "srun was given --cpus-per-task=64\n" in (tmp_path / "log").read_text()
     assert "requeue" not in (tmp_path / "asked").read_text()
 
 

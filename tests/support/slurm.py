@@ -28,6 +28,7 @@ def install(folder):
 
 def srun(arguments):
     while arguments[0].startswith("--"):
+        print("srun was given", arguments[0], flush=True)
         arguments = arguments[1:]
     nodes, each = int(os.environ["NODES"]), int(os.environ["TASKS"])
     tasks = [
