@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Optional
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from _fsdp_mt_hook.composing import node_of, takes_text
 from fairseq_plugins.config.overrides import as_text, as_value, entries_of
 from fsdp_mt.errors import OptionError, suggest
 
@@ -28,7 +29,7 @@ _MAPPINGS = {"task.sampling_weights", *_NAMES_BY_KIND, *_WRITERS}
 def value_for(cfg: DictConfig, key: str, text: str) -> Any:
     if key.startswith("distributed_training.pipeline_") and isinstance(as_value(text), list):
         return str(as_value(text))  # fairseq keeps these lists as text
-    if not _is_text(cfg, key):
+    if not takes_text(cfg, key):
         return as_value(text, key in _NAMES or _mapping_of(key) in _NAMES_BY_KIND)
     if key in _WRITERS and entries_of(text) is not None:
         return _WRITERS[key](as_value(text))
@@ -48,7 +49,7 @@ def set_known(cfg: DictConfig, key: str, text: str) -> None:
         value = [value]  # optimization.lr=0.001
     try:
         # A component's node is closed by itself, even to the keys of a value that is a mapping.
-        with open_dict(cfg), open_dict(_parent(cfg, key)):
+        with open_dict(cfg), open_dict(node_of(cfg, key)):
             OmegaConf.update(cfg, key, value, merge=False)
     except OmegaConfBaseException as error:
         raise OptionError(f"{key} can't be {value!r}: {reason_of(error)}") from error
@@ -58,14 +59,6 @@ def reason_of(error: BaseException) -> str:
     """The innermost cause, without OmegaConf's lines of details."""
     text = str(error.__cause__ or error)
     return " ".join(text.split("\n\tfull_key")[0].split())
-
-
-def _is_text(cfg: DictConfig, key: str) -> bool:
-    """Whether its node's dataclass says so."""
-    parent = _parent(cfg, key)
-    schema = OmegaConf.get_type(parent) if isinstance(parent, DictConfig) else None
-    field = getattr(schema, "__dataclass_fields__", {}).get(key.rpartition(".")[2])
-    return field is not None and field.type in (str, Optional[str])  # noqa: UP045
 
 
 def _mapping_of(key: str) -> str:
@@ -83,14 +76,7 @@ def _with_entry(cfg: DictConfig, key: str, name: str, value: Any) -> Any:
     if not isinstance(earlier, dict):
         raise OptionError(f"Can't set {key}.{name}, because {key} is {earlier!r} and no mapping.")
     changed = earlier | {name: value}
-    return _WRITERS[key](changed) if _is_text(cfg, key) else changed
-
-
-def _parent(cfg: DictConfig, key: str) -> Any:
-    node = cfg
-    for name in key.split(".")[:-1]:
-        node = node[name] if isinstance(node, DictConfig) and name in node else None
-    return node
+    return _WRITERS[key](changed) if takes_text(cfg, key) else changed
 
 
 def _select(cfg: DictConfig, key: str) -> Any:

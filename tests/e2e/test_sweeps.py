@@ -103,6 +103,7 @@ def test_a_recipe_that_lets_hydra_change_folders_finds_its_data(save_dir, here, 
         ("common.seed=1,2 checkpoint.save_dir=HERE/${common.seed}", "1 2"),
         ("common.seed=1,2 checkpoint.save_dir='HERE/${hydra:job.num}'", "0 1"),
         ("checkpoint.save_dir=HERE/a,HERE/b", "a b"),
+        ("checkpoint.save_dir=1_0,1e1 hydra.sweep.dir=out", "out/0/1_0 out/1/1e1"),
     ],
 )
 def test_paths_that_a_command_keeps_apart_stay_as_they_are(overrides, expected, here, plain_sweep):

@@ -125,6 +125,13 @@ def test_a_recipe_elsewhere_has_the_groups_and_its_own_values_win(compose, tmp_p
     assert (cfg.task.encoder_langtok, cfg.common.user_dir) == ("src", str(USER_DIR))
 
 
+def test_plain_hydra_keeps_paths_as_typed(plain):
+    cfg = plain(
+        RECIPES / "tiny.yaml", "task.data=2026_12_27 checkpoint.save_dir=true common.seed=1_0"
+    )
+    assert (cfg.task.data, cfg.checkpoint.save_dir, cfg.common.seed) == ("2026_12_27", "true", 10)
+
+
 def test_a_recipe_without_groups_takes_them_too(compose):
     plus = "" if compose is ours else "+"
     choices = ("model=fsdp_transformer_big", "memory=replicate", "precision=fp32")
