@@ -1,5 +1,6 @@
 """Checks a training run's options and files once, before any rank starts."""
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.checkpoints.save_dir import SaveDir
 from fairseq_plugins.checkpoints.stock_shards import has_stock_shards
 from fairseq_plugins.config.checks import option_problems
+from fairseq_plugins.config.idle_options import idle_options
 from fairseq_plugins.config.modes import fsdp_options, stock_only_feature
 from fairseq_plugins.config.nodes import flag, get_option, set_option
 from fairseq_plugins.config.settings import CheckpointSettings
@@ -18,6 +20,8 @@ from fairseq_plugins.tasks.unused_options import unused_option_problems, warn_of
 from fairseq_plugins.tasks.valid_on_train import rename_training_subset, training_subset_problems
 from fsdp_mt.errors import OptionError
 
+logger = logging.getLogger(__name__)
+
 
 def check_run(cfg: DictConfig) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
@@ -25,6 +29,7 @@ def check_run(cfg: DictConfig) -> None:
     stock_feature = stock_only_feature(cfg)
     problems = [
         *option_problems(cfg),
+        *idle_options(cfg, refused=True),
         *unused_option_problems(cfg),
         *training_subset_problems(cfg),
         *_checkpoint_problems(CheckpointSettings.read(cfg.checkpoint), stock_feature),
@@ -33,6 +38,8 @@ def check_run(cfg: DictConfig) -> None:
     if problems:
         raise OptionError("\n".join(problems))
     take_task(cfg, stock_feature)
+    for warning in idle_options(cfg, refused=False):
+        logger.warning("%s", warning)
     warn_of_unused_options(cfg)
     rename_training_subset(cfg)
     if fsdp_options(cfg).recompute_policy:

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from fairseq_plugins.config.idle_options import idle_options
 from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fairseq_plugins.launch.training_run import run_training
@@ -17,6 +18,7 @@ def step_once(recipe, overrides):
 
     cfg = compose_recipe(recipe, overrides)
     check_run(cfg)
+    assert list(idle_options(cfg, refused=False)) == []
     updates = []
     with recording(updates.append):
         run_training(main, cfg)

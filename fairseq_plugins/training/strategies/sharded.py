@@ -1,7 +1,6 @@
 """`--ddp-backend fully_sharded`: each rank holds a slice of every weight, and steps that."""
 
 import functools
-import logging
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,8 +15,6 @@ from fairseq_plugins.training.strategy import Strategy
 from fsdp_mt.errors import OptionError
 from fsdp_mt.sharding.tree import Tree
 
-logger = logging.getLogger(__name__)
-
 
 class Sharded(Strategy):
     def __init__(self, settings: ShardingSettings, criterion: Any) -> None:
@@ -25,11 +22,6 @@ class Sharded(Strategy):
             raise OptionError(
                 "A criterion with parameters can't be sharded. Move them into the model, or use "
                 "another --ddp-backend."
-            )
-        if settings.keeps == "shards" and not settings.offloads:
-            logger.warning(
-                "--keep-on-device shards changes nothing without --cpu-offload, as the shards "
-                "never leave the device."
             )
         self._settings = settings
 
