@@ -30,9 +30,8 @@ class ShardedOptimizer(ScalingOptimizer):
                 f"--optimizer {cfg.optimizer._name} needs whole tensors, and FSDP gives it slices. "
                 "Use adam, cpu_adam or another optimizer that works element by element."
             )
-        if isinstance(inner, FairseqAdam) and not (
-            inner.cfg.use_old_adam or inner.cfg.fp16_adam_stats
-        ):
+        # A subclass may take another step than Adam's.
+        if type(inner) is FairseqAdam and not (inner.cfg.use_old_adam or inner.cfg.fp16_adam_stats):
             inner.optimizer = FusedAdam(inner.params, **inner.optimizer_config)
         super().__init__(cfg, inner)
 

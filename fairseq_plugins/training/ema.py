@@ -38,7 +38,7 @@ class Ema:
 
     def step(self, model: nn.Module, updates: int) -> None:
         self._decay = 0 if updates < self._settings.ema_start_update else self._settings.ema_decay
-        if updates % self._settings.ema_update_freq:
+        if updates % max(1, self._settings.ema_update_freq):
             return
         for name, tensor in self._layout.local_state().items():
             average = self._averages[name]

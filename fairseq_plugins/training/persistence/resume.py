@@ -121,7 +121,9 @@ def restore_weights(trainer: Trainer, checkpoint: Checkpoint, is_new_run: bool) 
     trainer.strategy.load_weights(weights)
     if utils.has_parameters(trainer.get_criterion()):
         trainer.get_criterion().load_state_dict(checkpoint.criterion_state)
-    if ema := trainer.settings.ema:
+    ema = trainer.settings.ema
+    # A seed gives way only to the average of the run that is resumed.
+    if ema and not (ema.ema_seed_model and (is_new_run or checkpoint.average is None)):
         if checkpoint.average is None:
             logger.warning("The checkpoint has no EMA, so the average starts from its weights.")
         average = _as_in_the_model(trainer, checkpoint.average or {})
