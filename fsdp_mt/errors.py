@@ -28,6 +28,10 @@ class ShardingError(FsdpMtError):
     """A module that can't be sharded, or a use of it that its training state forbids."""
 
 
+class NotGatheredError(ShardingError):
+    """A sharded parameter that is used outside its unit's forward pass."""
+
+
 class ReplayError(FsdpMtError):
     """A recomputed forward pass that can't repeat the first one."""
 

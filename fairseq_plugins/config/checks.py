@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
+from fairseq.tasks import TASK_REGISTRY
 from omegaconf import DictConfig
 
 from fairseq_plugins.config.model_options import ROWS_NEED_OUR_MODEL, complete_options, is_ours
@@ -18,6 +19,9 @@ from fairseq_plugins.config.modes import (
 from fairseq_plugins.config.nodes import flag, get_option
 from fairseq_plugins.config.pipeline_options import pipeline_problems
 from fsdp_mt.sharding.tree import Keeps
+
+# Their steps call parts of the model, which ranks may do in different orders.
+_CALL_PARTS = ("multilingual_translation", "semisupervised_translation", "online_backtranslation")
 
 
 def option_problems(cfg: DictConfig) -> Iterator[str]:
@@ -68,6 +72,13 @@ def _savers(cfg: DictConfig) -> Iterator[str]:
         return
     if feature := stock_only_feature(cfg):
         yield f"{feature} can't be combined with --ddp-backend fully_sharded. Drop one of them."
+    task = get_option(cfg.task, "_name")
+    step = getattr(TASK_REGISTRY.get(task), "train_step", None)
+    if step in [TASK_REGISTRY[name].train_step for name in _CALL_PARTS]:
+        yield (
+            f"--task {task} calls parts of the model, but --ddp-backend fully_sharded gathers the "
+            "weights only for a call of the whole. Use --ddp-backend legacy_ddp."
+        )
 
 
 def _pipeline(cfg: DictConfig) -> Iterator[str]:

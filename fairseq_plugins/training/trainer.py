@@ -1,7 +1,9 @@
 """The update step."""
 
+import contextlib
 import logging
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,7 @@ from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.logged_values import loss_in, read_tensors, takes_numbers
 from fairseq_plugins.training.strategy import Strategy
 from fsdp_mt.batching.packed import PackedBatch
-from fsdp_mt.errors import TrainingError
+from fsdp_mt.errors import NotGatheredError, OptionError, TrainingError
 from fsdp_mt.randomness import random_state, seed_micro_batch, set_random_state
 
 logger = logging.getLogger(__name__)
@@ -84,7 +86,7 @@ class Trainer(TrainerAdapter):
         self.zero_grad()
         metrics.log_start_time("train_wall", priority=800, round=0)
         try:
-            with self.strategy.update_context():
+            with self._running_the_task(), self.strategy.update_context():
                 sums = self._accumulate(samples)
             log = self._update(sums)
         except OverflowError as error:
@@ -109,6 +111,19 @@ class Trainer(TrainerAdapter):
         for callback in self.callbacks:
             callback.after_update()
         return log
+
+    @contextlib.contextmanager
+    def _running_the_task(self) -> Iterator[None]:
+        """Only running a task or a criterion tells whether it calls the model's parts."""
+        try:
+            yield
+        except NotGatheredError as error:
+            task, criterion = (type(each).__name__ for each in (self.task, self.get_criterion()))
+            raise OptionError(
+                f"{task} or {criterion} uses a part of the model, but --ddp-backend fully_sharded "
+                "gathers the weights only for a call of the whole. Use --ddp-backend legacy_ddp, "
+                "or move that code into the model's forward method."
+            ) from error
 
     def _accumulate(self, samples: list[Any]) -> _Sums:
         """Sum the gradients of the micro-batches.
@@ -234,10 +249,15 @@ class Trainer(TrainerAdapter):
 
     # Validation, whose step is fairseq's.
 
+    def begin_valid_epoch(self, epoch: int) -> None:
+        with self._running_the_task():
+            super().begin_valid_epoch(epoch)
+
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
         for callback in self.callbacks:
             callback.before_validation_batch()
-        return super().valid_step(sample, raise_oom or not self.strategy.can_retry_alone)
+        with self._running_the_task():
+            return super().valid_step(sample, raise_oom or not self.strategy.can_retry_alone)
 
     @torch.no_grad()
     def trial_loss(self) -> float:
@@ -247,7 +267,8 @@ class Trainer(TrainerAdapter):
         self.criterion.eval()
         extras = {"ema_model": self.ema.get_model()} if self.task_uses_ema else {}
         sample = self._upload(None)[0]
-        log = self.task.valid_step(sample, self.model, self.criterion, **extras)[2]
+        with self._running_the_task():
+            log = self.task.valid_step(sample, self.model, self.criterion, **extras)[2]
         set_random_state(state, self.device)
         return loss_in([log])
 
@@ -263,7 +284,8 @@ class Trainer(TrainerAdapter):
     def begin_epoch(self, epoch: int) -> None:
         for callback in self.callbacks:
             callback.before_epoch()
-        super().begin_epoch(epoch)
+        with self._running_the_task():
+            super().begin_epoch(epoch)
 
     def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
         for callback in self.callbacks:

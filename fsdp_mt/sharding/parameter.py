@@ -12,7 +12,7 @@ from torch import nn
 from fsdp_mt import devices
 from fsdp_mt.distributed import collectives
 from fsdp_mt.distributed.groups import Groups
-from fsdp_mt.errors import ShardingError
+from fsdp_mt.errors import NotGatheredError
 from fsdp_mt.sharding.gradient import ShardedGradient
 from fsdp_mt.torch_compat import own_parameters, tensor_without_data, version_of
 
@@ -36,7 +36,7 @@ class _NotGathered(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ShardingError(
+        raise NotGatheredError(
             "A sharded parameter was used outside its FSDP unit's forward pass, where it has no "
             "data. Call the wrapped model itself and not its parts, or use summon_full_params()."
         )
