@@ -6,6 +6,7 @@ import pytest
 
 from fairseq_plugins.launch.preflight import check_run
 from fsdp_mt.errors import OptionError
+from tests.support.compare import assert_same_updates
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse, refusal, train
 
 BY_PARTS = f"{OURS} --criterion label_smoothed_cross_entropy --max-update 2"
@@ -50,3 +51,18 @@ def test_any_other_is_refused_at_its_first_call(only_in_validation, data, ranks,
     for said in ranks(2).run(refusal, train_by_parts, command, only_in_validation):
         assert "FsdpTranslationTask or LabelSmoothedCrossEntropyCriterion" in said
         assert "--ddp-backend fully_sharded" in said
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--ddp-backend pytorch_ddp",
+        "--ddp-backend legacy_ddp",
+        "--pipeline-model-parallel --pipeline-devices 0,1",
+    ],
+)
+def test_without_fsdp_it_trains_as_the_whole_model_does(options, data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, BY_PARTS, "--no-save --disable-validation")
+    expected = ranks(1).run(train, f"{command} --update-freq 4")[0]
+    for updates in ranks(2).run(train_by_parts, f"{command} --update-freq 2 {options}"):
+        assert_same_updates(updates, expected)
