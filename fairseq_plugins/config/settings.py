@@ -100,11 +100,12 @@ class StepSettings:
     clip_norm: float
     empty_cache_period: int
     deterministic: bool
+    heartbeat_timeout: float | None  # in seconds
 
     @classmethod
     def read(cls, cfg: DictConfig) -> "StepSettings":
         options = modes.fsdp_options(cfg)
-        width = options.row_width
+        width, heartbeat = options.row_width, cfg.distributed_training.heartbeat_timeout
         return cls(
             seed=cfg.common.seed,
             dtype=modes.compute_dtype(cfg),
@@ -113,6 +114,7 @@ class StepSettings:
             clip_norm=cfg.optimization.clip_norm,
             empty_cache_period=cfg.common.empty_cache_freq,
             deterministic=options.deterministic,
+            heartbeat_timeout=heartbeat if heartbeat > 0 else None,
         )
 
 

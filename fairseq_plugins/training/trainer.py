@@ -18,7 +18,7 @@ from fairseq_plugins.adapters.trainer_adapter import Log, TrainerAdapter
 from fairseq_plugins.config.nodes import config_with, set_options
 from fairseq_plugins.config.settings import RunSettings
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
-from fairseq_plugins.training import uploading
+from fairseq_plugins.training import heartbeat, uploading
 from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.logged_values import loss_in, read_tensors, takes_numbers
@@ -62,6 +62,8 @@ class Trainer(TrainerAdapter):
         self.callbacks: list[Callback] = []
         self.iterators: dict[str, Any] = {}  # the latest of each split
         set_options(cfg, strategy.required_options())
+        if settings.step.heartbeat_timeout:  # or else fairseq would wrap the model for it
+            cfg = config_with(cfg, {"distributed_training.heartbeat_timeout": -1})
         for_fairseq = config_with(cfg, strategy.hidden_options())
         super().__init__(for_fairseq, task, model, criterion, quantizer)
         self.cfg = cfg
@@ -88,7 +90,8 @@ class Trainer(TrainerAdapter):
         try:
             with self._running_the_task(), self.strategy.update_context():
                 sums = self._accumulate(samples)
-            log = self._update(sums)
+            with heartbeat.within(self._step.heartbeat_timeout):
+                log = self._update(sums)
         except OverflowError as error:
             logger.info("Gradients overflowed in fp16, so the update is dropped; %s", error)
             log = None
@@ -135,7 +138,10 @@ class Trainer(TrainerAdapter):
         for index, given in enumerate(samples):
             self._seed(index)
             sample, batch, is_dummy = self._upload(given)
-            with self.strategy.backward_context(is_last=index + 1 == len(samples)):
+            with (
+                heartbeat.within(self._step.heartbeat_timeout),
+                self.strategy.backward_context(is_last=index + 1 == len(samples)),
+            ):
                 size, log = self.strategy.micro_batch(sample, batch, is_dummy)
             # fairseq sums tensors and numbers apart, so every rank must have the same kind.
             sample_size += size * (not is_dummy)
@@ -256,7 +262,7 @@ class Trainer(TrainerAdapter):
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
         for callback in self.callbacks:
             callback.before_validation_batch()
-        with self._running_the_task():
+        with self._running_the_task(), heartbeat.within(self._step.heartbeat_timeout):
             return super().valid_step(sample, raise_oom or not self.strategy.can_retry_alone)
 
     @torch.no_grad()
