@@ -1,5 +1,6 @@
 """Checks a training run's options and files once, before any rank starts."""
 
+import importlib.util
 import logging
 import os
 from collections.abc import Iterator
@@ -40,6 +41,13 @@ def check_run(cfg: DictConfig) -> None:
     take_task(cfg, stock_feature)
     for warning in idle_options(cfg, refused=False):
         logger.warning("%s", warning)
+    if stock_feature and not cfg.checkpoint.no_save:
+        logger.warning(
+            "With %s, fairseq saves the checkpoints itself. Ctrl-C and SIGTERM end the run without "
+            "saving, and a diverged or half-written state can replace checkpoint_last.pt. So keep "
+            "several checkpoints. Their unused _float_tensor buffers may hold NaN.",
+            stock_feature,
+        )
     warn_of_unused_options(cfg)
     rename_training_subset(cfg)
     if fsdp_options(cfg).recompute_policy:
@@ -57,6 +65,12 @@ def _checkpoint_problems(saving: CheckpointSettings, stock_feature: str | None) 
             yield (
                 f"{own.last} is missing, so {stock_feature} would start afresh. Add --restore-file."
             )
+    is_async = stock_feature and saving.write_checkpoints_asynchronously
+    if is_async and not importlib.util.find_spec("iopath"):  # fairseq would exit 0, untrained
+        yield (
+            f"With {stock_feature}, --write-checkpoints-asynchronously needs iopath. Drop the "
+            "flag, or run: pip install iopath"
+        )
     resets = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
     clashing = [flag(name) for name in resets if getattr(saving, name)]
     clashing += ["--restore-file"] * (saving.restore_file != "checkpoint_last.pt")

@@ -1,5 +1,7 @@
 """What can't work is refused before launch, with the cause and the remedy."""
 
+import sys
+
 import pytest
 
 from fairseq_plugins.launch.preflight import check_run
@@ -37,3 +39,16 @@ def test_the_checks_before_launch(options, message, data, tmp_path):
 def test_fp16_and_bf16_together(data, tmp_path):
     with pytest.raises(SystemExit, match="exclude each other"):
         parse(flags(data, tmp_path, PLUGIN, OURS, "--fp16 --bf16"))
+
+
+@pytest.mark.parametrize("feature", ["--amp", "--zero-sharding os", "--model-parallel-size 2", ""])
+def test_a_run_on_fairseqs_own_trainer_is_told_what_it_lacks(feature, data, tmp_path, caplog):
+    check_run(parse(flags(data, tmp_path, PLUGIN, OURS, feature)))
+    for lack in ("Ctrl-C and SIGTERM end the run without saving", "a diverged", "may hold NaN"):
+        assert (lack in caplog.text) == bool(feature)
+
+
+def test_fairseqs_own_trainer_cannot_write_in_the_background(data, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "iopath", None)  # as if it were not installed
+    with pytest.raises(OptionError, match="--write-checkpoints-asynchronously needs iopath"):
+        check_run(parse(flags(data, tmp_path, PLUGIN, OURS, "--amp --save-async")))
