@@ -4,8 +4,8 @@ from unittest import mock
 
 import torch
 
-from tests.support.compare import learnt, load, relative_error
-from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse, train
+from tests.support.compare import assert_same_updates, learnt, load, relative_error
+from tests.support.runs import OURS, PLUGIN, SAVERS, STOCK, flags, parse, train
 
 
 def test_a_subclass_of_adam_keeps_its_own_step(data, ranks, tmp_path):
@@ -55,3 +55,18 @@ def test_the_average_follows_its_options(data, ranks, tmp_path):
     assert relative_error(third, second) > 1e-3
     base = f"--finetune-from-model {tmp_path}/third/checkpoint_last.pt"
     assert_same(run("finetuned", f"{seed} {base}")[1], second)
+
+
+def test_another_optimizer_and_scheduler_equal_the_stock_ones(data, ranks, stock, tmp_path):
+    options = "--optimizer sgd --momentum 0.9 --lr 0.3 --lr-scheduler cosine --warmup-updates 2"
+    command = flags(data, tmp_path, STOCK, options, "--max-update 5 --no-save --disable-validation")
+    command = command.replace("--adam-eps 1e-6", "")
+    actual = ranks(2).run(train, f"{command} {PLUGIN} {SAVERS}")[0]
+    assert_same_updates(actual, stock(train, f"{command} --update-freq 2"))
+
+
+def test_overrides_reach_a_restored_optimizer(data, ranks, tmp_path):
+    command = flags(data, tmp_path, PLUGIN, OURS, SAVERS, "--disable-validation --max-update 1")
+    ranks(1).run(train, command)
+    ranks(1).run(train, f"""{command} --max-update 2 --optimizer-overrides "{{'eps': 0.5}}" """)
+    assert load(tmp_path)["last_optimizer_state"]["param_groups"][0]["eps"] == 0.5
