@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from _fsdp_mt_hook.folders import is_our_user_dir, user_dir
+from _fsdp_mt_hook.folders import user_dir
 from _fsdp_mt_hook.options import FsdpOptions
 
 
@@ -83,26 +83,6 @@ def add_fsdp_node(initialize: Any) -> None:
     initialize.hydra_init = hydra_init
     if OmegaConf.get_resolver("fsdp_mt") is None:
         OmegaConf.register_resolver("fsdp_mt", lambda key: {"user_dir": user_dir}[key]())
-
-
-def load_plugin_before_launch(utils: Any) -> None:
-    """Under Hydra, fairseq reads the user dir only in the ranks: too late to change the launch."""
-    stock_call_main = utils.call_main
-
-    @functools.wraps(stock_call_main)
-    def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> Any:
-        if is_our_user_dir(cfg.common.user_dir):
-            importlib.import_module("fairseq.utils").import_user_module(cfg.common)
-            if utils.call_main is not call_main:  # the plugin has just put its own in place
-                return utils.call_main(cfg, main, **kwargs)
-        elif cfg.get("fsdp") not in (None, dataclasses.asdict(FsdpOptions())):
-            raise SystemExit(
-                "fsdp-mt: fsdp.* options are set, but common.user_dir does not name the plugin. "
-                "Set it to the output of `fsdp-mt user-dir`."
-            )
-        return stock_call_main(cfg, main, **kwargs)
-
-    utils.call_main = call_main
 
 
 def _is_hydra_1_0() -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from fairseq import utils
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
@@ -19,6 +20,7 @@ from fsdp_mt.errors import FsdpMtError, describe
 def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> None:
     """fairseq's starts ranks only on GPUs, and checks nothing before it does."""
     try:
+        utils.import_user_module(cfg.common)  # the checks need its architectures and tasks
         if _trains(cfg, main):
             with sweeps.as_hydras_job(cfg):
                 launch_training(cfg, main, **kwargs)

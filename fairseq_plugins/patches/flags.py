@@ -2,17 +2,23 @@
 
 import argparse
 import dataclasses
+import inspect
 import sys
 from typing import Any
 
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf as stock_convert
-from fairseq.options import parse_args_and_arch as stock_parse
+from fairseq import options
+from fairseq.dataclass import utils
 from omegaconf import DictConfig, open_dict
 
 from _fsdp_mt_hook.options import FsdpOptions
+from _fsdp_mt_hook.user_dirs import load_from_flags
 from fairseq_plugins.adapters.config_adapter import has_flag
 from fairseq_plugins.finetuning.configuring import parse_for_finetuning
 from fairseq_plugins.launch.trust import bind_trust
+
+# From under the start-up hook's wrappers, which would hand the call back.
+_stock_parse = inspect.unwrap(options.parse_args_and_arch)
+_stock_convert = inspect.unwrap(utils.convert_namespace_to_omegaconf)
 
 _FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}
 
@@ -21,6 +27,7 @@ def parse_args_and_arch(
     parser: argparse.ArgumentParser, input_args: list[str] | None = None, *args: Any, **kwargs: Any
 ) -> Any:
     """fairseq has no place for a plugin's general flags, and takes `--bf16` to mean `--tpu`."""
+    load_from_flags(input_args)
     if not has_flag(parser, "--trust-checkpoint"):
         group = parser.add_argument_group("fsdp-mt")
         for dest, field in _FIELDS.items():
@@ -31,7 +38,7 @@ def parse_args_and_arch(
     words = set(sys.argv[1:] if input_args is None else input_args)
     if {"--fp16", "--bf16"} <= words:
         raise SystemExit("fsdp-mt: --fp16 and --bf16 exclude each other. Keep one.")
-    parsed = parse_for_finetuning(stock_parse, parser, input_args, *args, **kwargs)
+    parsed = parse_for_finetuning(_stock_parse, parser, input_args, *args, **kwargs)
     namespace = parsed[0] if isinstance(parsed, tuple) else parsed
     if getattr(namespace, "bf16", False) and "--tpu" not in words:
         namespace.tpu = False
@@ -41,7 +48,7 @@ def parse_args_and_arch(
 
 def convert_namespace_to_omegaconf(args: argparse.Namespace) -> DictConfig:
     """fairseq carries over only the flags of its own nodes."""
-    cfg = stock_convert(args)
+    cfg = _stock_convert(args)
     with open_dict(cfg):
         cfg.fsdp = {
             field.name: getattr(args, dest, field.default) for dest, field in _FIELDS.items()
