@@ -6,19 +6,22 @@ and saved, with Adam's moments. Stock fairseq makes them anew when it loads a fi
 
 from typing import Any
 
+import torch
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from torch import nn
 
 from fairseq_plugins.checkpoints.stock_state import FAST_PATH_COPIES
 
 _stock_init = TransformerEncoderLayerBase.__init__
+_NO_COPY = torch.empty(0)
 
 
 def init_without_copies(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """The stock layer, without the copies."""
+    """Plain, empty tensors keep the copies' names, as TorchScript compiles the fast path too."""
     _stock_init(self, *args, **kwargs)
     for name in FAST_PATH_COPIES:
         delattr(self, name)
+        setattr(self, name, _NO_COPY)
 
 
 def load_without_copies(
