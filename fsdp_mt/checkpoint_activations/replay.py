@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from fsdp_mt.checkpoint_activations.fairscale_flags import Flags, may_be_told
 from fsdp_mt.checkpoint_activations.offload import HostInputs
 from fsdp_mt.checkpoint_activations.selective import KeptMatmuls
 from fsdp_mt.checkpoint_activations.surroundings import Surroundings
@@ -57,8 +58,10 @@ class RepeatableCall:
         )
         self._inputs = [(pack(tensor), tensor.requires_grad) for tensor in inputs]
         matmuls = self._matmuls.record() if self._matmuls else _NOTHING
+        self._is_told = may_be_told(self._surroundings.modules)
+        flags = Flags(is_checkpointing=self._is_told)
         try:
-            with saved_tensors_hooks(self._drop, self._fetch), matmuls:
+            with saved_tensors_hooks(self._drop, self._fetch), matmuls, flags:
                 output = self._forward(*args, **kwargs)
         finally:
             if host:
@@ -118,6 +121,11 @@ class RepeatableCall:
                 torch.enable_grad(),
                 saved_tensors_hooks(fill, _same),
                 matmuls,
+                Flags(
+                    is_checkpointing=False,
+                    is_recomputing=self._is_told,
+                    is_checkpointing_disabled=False,  # as in the first pass, for nested modules
+                ),
             ):
                 self._forward(*args, **kwargs)
         except _HasAll:

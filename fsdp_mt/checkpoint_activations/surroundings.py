@@ -20,9 +20,10 @@ class Surroundings:
             self._devices.add(torch.device("cuda", torch.cuda.current_device()))
         self._random = self._random_states()
         self._autocast = self._autocast_settings()
-        self._modules = [
+        self.modules = modules_in(module)
+        self._states = [
             (child, child.training, _clone(own_buffers(child)) if own_buffers(child) else {})
-            for child in modules_in(module)
+            for child in self.modules
         ]
 
     @contextlib.contextmanager
@@ -30,7 +31,7 @@ class Surroundings:
         """Afterwards all is as it is now."""
         changed = [
             (child, training, buffers)
-            for child, training, buffers in self._modules
+            for child, training, buffers in self._states
             if buffers or own_buffers(child) or child.training != training
         ]
         present = [(child, child.training, own_buffers(child)) for child, _, _ in changed]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import torch
+from fairscale.nn.checkpoint.checkpoint_activations import thread_local
 from torch import nn
 
 from fsdp_mt.checkpoint_activations.replay import RepeatableCall
@@ -24,7 +25,8 @@ def checkpoint_wrapper(
 
     The module is changed in place and returned, so its class and its state-dict keys stay. The
     replay sees the random state, autocast state, buffers and mutable arguments (such as a
-    key/value cache) that the first pass saw, and changes none of them.
+    key/value cache) that the first pass saw, and changes none of them. A forward pass inside
+    fairscale's `disable_checkpointing()` is not recomputed.
 
     Args:
         offload_to_cpu: keep the inputs, which the replay starts from, in host memory.
@@ -69,7 +71,7 @@ class Recomputation:
             self.module.forward = self._own_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or thread_local.is_checkpointing_disabled:
             return self.__wrapped__(*args, **kwargs)
         return self._recomputed(args, kwargs)
 
