@@ -7,8 +7,9 @@ import os
 import pickle
 import re
 import shutil
+import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -80,7 +81,7 @@ def load(path: Path, allowed: Sequence[Any] = (), trust: bool = False) -> Any:
     Only `allowed` classes and torch's own are built, unless the file is trusted.
     """
     # safe_globals takes out all it was given, also what the program had allowed before.
-    extra = set(allowed) - set(torch.serialization.get_safe_globals())
+    extra = {*allowed, *_old_names(allowed)} - set(torch.serialization.get_safe_globals())
     with _open(path) as file, torch.serialization.safe_globals(list(extra)):
         is_archive = _is_archive(file)
         try:
@@ -96,6 +97,17 @@ def load(path: Path, allowed: Sequence[Any] = (), trust: bool = False) -> Any:
                 ) from error
             return torch.load(path, "cpu", weights_only=False, mmap=is_archive)
         return _leave_on_disk(state, path, identify(file.fileno())) if is_archive else state
+
+
+def _old_names(allowed: Sequence[Any]) -> Iterator[tuple[type, str]]:
+    """A library that moves a module keeps it in `sys.modules` under its old name, for pickles."""
+    classes = [kind for kind in allowed if isinstance(kind, type)]
+    homes = {id(sys.modules[kind.__module__]) for kind in classes}
+    for name, module in sys.modules.copy().items():
+        if id(module) in homes:
+            for kind in classes:
+                if module is sys.modules[kind.__module__] and name != kind.__module__:
+                    yield kind, f"{name}.{kind.__qualname__}"
 
 
 def _leave_on_disk(state: Any, path: Path, identity: tuple[int, ...]) -> Any:

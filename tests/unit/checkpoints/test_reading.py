@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from fairseq import checkpoint_utils
+from fairseq.logging import meters
 
 import fairseq_plugins  # noqa: F401 (patches fairseq's loader)
 from fsdp_mt.errors import CheckpointError
@@ -46,3 +47,13 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_the_arrays_in_stock_meters_need_no_trust(tmp_path):
     torch.save({"model": {}, "extra_state": {"counts": np.arange(4)}}, tmp_path / "model.pt")
     assert read_checkpoint(tmp_path / "model.pt")["extra_state"]["counts"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+@pytest.mark.parametrize("kind", [meters.AverageMeter, meters.StopwatchMeter, meters.TimeMeter])
+def test_meters_under_their_old_names_need_no_trust(kind, is_archive, tmp_path, monkeypatch):
+    path, state = tmp_path / "old.pt", {"model": {}, "extra_state": {"meter": kind()}}
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "__module__", "fairseq.meters")
+        torch.save(state, path, _use_new_zipfile_serialization=is_archive)
+    assert type(read_checkpoint(path)["extra_state"]["meter"]) is kind
