@@ -16,11 +16,14 @@ _IMPORTERS = {"fairseq", "fairseq_cli", "__main__", "__mp_main__"}
 def replace(owner: Any, name: str, replacement: Any, *others: ModuleType | None) -> None:
     """Set `owner.name`, and each copy that `from ... import` has left in fairseq or in `others`."""
     original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    if isinstance(owner, type):  # nothing imports a method
+        return
     # A user's plugin may import from fairseq first, and then load ours.
     user_dirs = map(os.path.basename, getattr(utils.import_user_module, "memo", ()))
     packages = _IMPORTERS.union(user_dirs) - {"fairseq_plugins"}
     importers = [module for key, module in sys.modules.items() if key.split(".")[0] in packages]
-    for holder in filter(None, (owner, *importers, *others)):
+    for holder in filter(None, (*importers, *others)):
         if vars(holder).get(name) is original:
             setattr(holder, name, replacement)
 

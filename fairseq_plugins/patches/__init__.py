@@ -13,7 +13,10 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel, FairseqEncoder, distributed_fairseq_model
 from fairseq.modules import checkpoint_activations, layer_drop
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+from fairseq.tasks.speech_to_speech import SpeechToSpeechTask
+from fairseq.tasks.speech_to_text import SpeechToTextTask
 from fairseq.tasks.translation import TranslationTask
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
 from fairseq_plugins.adapters.replacing import replace
 from fairseq_plugins.launch import assembly, rank_process
@@ -52,6 +55,10 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (TransformerEncoderLayerBase, "_load_from_state_dict", encoder_layer.load_without_copies),
     (tasks, "setup_task", generation.setup_task),
     (TranslationTask, "_inference_with_bleu", generation.inference_with_bleu),
+    *(
+        (task, "build_generator", generation.taking_prefixes(task.build_generator))
+        for task in (TranslationMultiSimpleEpochTask, SpeechToTextTask, SpeechToSpeechTask)
+    ),
     (BaseFairseqModel, "set_num_updates", update_count.set_num_updates),
     (FairseqEncoder, "set_num_updates", update_count.set_num_updates),
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),

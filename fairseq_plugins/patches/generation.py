@@ -1,13 +1,15 @@
 """The places where fairseq's own translation tasks decode."""
 
 import os
+from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from fairseq import tasks
 from fairseq.tasks.translation import TranslationTask
 
 from fairseq_plugins.checkpoints.reading import open_checkpoint
-from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.config.nodes import as_dict, get_option
 from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.sharding.lockstep import lockstep
@@ -30,3 +32,22 @@ def inference_with_bleu(task: Any, generator: Any, sample: Any, model: Any) -> A
     """fairseq's hangs sharded ranks, as each stops gathering when its own sentences have ended."""
     with lockstep(model):
         return _stock_inference_with_bleu(task, generator, sample, model)
+
+
+def taking_prefixes(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Some tasks' `build_generator` lacks an argument that the hub interface always passes."""
+
+    def build_generator(
+        task: Any,
+        models: Any,
+        args: Any,
+        seq_gen_cls: Any = None,
+        extra_gen_cls_kwargs: Any = None,
+        prefix_allowed_tokens_fn: Any = None,
+    ) -> Any:
+        if prefix_allowed_tokens_fn:  # the base class looks for it among the options too
+            args = Namespace(**as_dict(args))
+            args.prefix_allowed_tokens_fn = prefix_allowed_tokens_fn
+        return build(task, models, args, seq_gen_cls, extra_gen_cls_kwargs)
+
+    return build_generator
