@@ -7,11 +7,14 @@ in `_fsdp_mt_hook`.
 from typing import Any
 
 from fairseq import checkpoint_utils, optim, options, tasks, trainer, utils
+from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
+from fairseq.data.huffman import huffman_coder
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel, FairseqEncoder, distributed_fairseq_model
-from fairseq.modules import checkpoint_activations, layer_drop
+from fairseq.models.transformer import transformer_encoder
+from fairseq.modules import checkpoint_activations, dynamic_crf_layer, layer_drop, transformer_layer
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.speech_to_speech import SpeechToSpeechTask
 from fairseq.tasks.speech_to_text import SpeechToTextTask
@@ -28,6 +31,7 @@ from fairseq_plugins.patches import (
     encoder_layer,
     flags,
     generation,
+    libraries,
     loading,
     update_count,
 )
@@ -35,6 +39,7 @@ from fairseq_plugins.training.persistence.writers import Writer
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 
 # (a module, class or registry of fairseq's; a name in it; what takes its place)
+# A module's `vars` stand for that module alone, and not for those that have imported the name.
 _PATCHES: list[tuple[Any, str, Any]] = [
     (options, "parse_args_and_arch", flags.parse_args_and_arch),
     (dataclass_utils, "convert_namespace_to_omegaconf", flags.convert_namespace_to_omegaconf),
@@ -61,6 +66,15 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     ),
     (BaseFairseqModel, "set_num_updates", update_count.set_num_updates),
     (FairseqEncoder, "set_num_updates", update_count.set_num_updates),
+    *(
+        (vars(module), "np", libraries.OLD_NUMPY)
+        for module in (data_utils, dynamic_crf_layer, language_pair_dataset, token_block_dataset)
+    ),
+    *(
+        (vars(module), "torch", libraries.torch_with_plain_version())
+        for module in (transformer_encoder, transformer_layer)
+    ),
+    (vars(huffman_coder), "util", libraries.OLD_BITARRAY_UTIL),
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),
 ]
 
