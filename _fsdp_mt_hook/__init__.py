@@ -30,7 +30,7 @@ class _Finder:
             from _fsdp_mt_hook.deprecations import hide_if_our_command
 
             hide_if_our_command()
-        if not name.startswith(("fairscale.", "fairseq.", "hydra.")):
+        if not name.startswith(("fairscale.", "fairseq.", "fairseq_cli.", "hydra.")):
             return None
         from _fsdp_mt_hook.loader import find_mended
 

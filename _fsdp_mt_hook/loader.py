@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-from _fsdp_mt_hook import compat, stand_ins, user_dirs
+from _fsdp_mt_hook import compat, plain_commands, stand_ins, user_dirs
 
 _DURING_IMPORT: dict[str, stand_ins.StandIn] = {
     "fairscale.experimental.nn.sync_batchnorm": stand_ins.optional_torchscript,
@@ -15,11 +15,13 @@ _DURING_IMPORT: dict[str, stand_ins.StandIn] = {
 }
 
 _AFTER_IMPORT: dict[str, Callable[[ModuleType], None]] = {
+    "fairseq.data.indexed_dataset": plain_commands.index_large_files,
     "fairseq.dataclass.initialize": compat.add_fsdp_node,
     "fairseq.dataclass.utils": user_dirs.convert_with_our_flags,
     "fairseq.distributed.utils": user_dirs.load_before_launch,
     "fairseq.options": user_dirs.load_before_parsing,
     "fairseq.utils": user_dirs.import_several,
+    "fairseq_cli.score": plain_commands.score_in_every_mode,
     "hydra._internal.hydra": compat.offer_recipes,
     "hydra._internal.utils": compat.report_real_cause,
     "hydra.core.plugins": compat.scan_plugins_by_import,
