@@ -9,16 +9,23 @@ from typing import Any
 from fairseq import checkpoint_utils, optim, options, tasks, trainer, utils
 from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.data.huffman import huffman_coder
+from fairseq.data.indexed_dataset import IndexedCachedDataset
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel, FairseqEncoder, distributed_fairseq_model
+from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import transformer_encoder
 from fairseq.modules import checkpoint_activations, dynamic_crf_layer, layer_drop, transformer_layer
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+from fairseq.tasks import multilingual_language_modeling
+from fairseq.tasks.denoising import DenoisingTask
+from fairseq.tasks.legacy_masked_lm import LegacyMaskedLMTask
+from fairseq.tasks.semisupervised_translation import SemisupervisedTranslationTask
 from fairseq.tasks.speech_to_speech import SpeechToSpeechTask
 from fairseq.tasks.speech_to_text import SpeechToTextTask
 from fairseq.tasks.translation import TranslationTask
+from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
 from fairseq_plugins.adapters.replacing import replace
@@ -33,6 +40,7 @@ from fairseq_plugins.patches import (
     generation,
     libraries,
     loading,
+    stock_tasks,
     update_count,
 )
 from fairseq_plugins.training.persistence.writers import Writer
@@ -75,6 +83,19 @@ _PATCHES: list[tuple[Any, str, Any]] = [
         for module in (transformer_encoder, transformer_layer)
     ),
     (vars(huffman_coder), "util", libraries.OLD_BITARRAY_UTIL),
+    (TranslationFromPretrainedBARTTask, "__init__", stock_tasks.init_bart),
+    (TranslationFromPretrainedBARTTask, "build_generator", stock_tasks.build_bart_generator),
+    (DenoisingTask, "add_args", staticmethod(stock_tasks.add_denoising_args)),
+    (SemisupervisedTranslationTask, "train_step", stock_tasks.semisupervised_step),
+    (vars(multilingual_language_modeling), "ResamplingDataset", stock_tasks.resample),
+    (IndexedCachedDataset, "__getitem__", stock_tasks.cached_item),
+    (
+        multilingual_language_modeling.MultilingualLanguageModelingTask,
+        "eval_lm_dataloader",
+        stock_tasks.lm_batches,
+    ),
+    (LegacyMaskedLMTask, "load_dataset", stock_tasks.load_legacy),
+    (BARTModel, "set_beam_size", stock_tasks.set_beam_size),
     (optim.OPTIMIZER_REGISTRY, "cpu_adam", CpuAdam),
 ]
 

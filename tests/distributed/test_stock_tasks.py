@@ -1,0 +1,71 @@
+"""The stock tasks that fail without the plugin, each for one update."""
+
+import math
+import shutil
+
+import pytest
+
+from tests.support.runs import PLUGIN, SMALL, parse, preprocess, train
+from tests.support.stock_commands import ONE_UPDATE, TRANSFORMER, generate
+
+BART = "--task translation_from_pretrained_bart --langs en,de -s en -t de"
+LM = "--task multilingual_language_modeling --langs en,de --tokens-per-sample 16"
+
+
+@pytest.fixture(scope="module")
+def folder(corpus, data, stock, tmp_path_factory):
+    """The parallel data, with monolingual data under each name that a task looks for."""
+    folder = shutil.copytree(data, tmp_path_factory.mktemp("tasks") / "data")
+    text = (corpus / "valid.en").read_text().splitlines()
+    (folder / "documents").write_text("".join(f"{line}\n{line}\n{line}\n\n" for line in text))
+    common = f"--srcdict {data}/dict.txt --destdir {folder}"
+    splits = [f"--{split}pref {folder}/documents" for split in ("train", "valid", "test")]
+    stock(preprocess, f"--only-source {' '.join(splits)} {common}/en")
+    shutil.copytree(folder / "en", folder / "de")
+    for suffix in ("bin", "idx"):
+        shutil.copy(folder / f"de/train.{suffix}", folder / f"train.de-None.de.{suffix}")
+    cached = f"--trainpref {corpus}/valid --validpref {corpus}/valid --dataset-impl cached"
+    stock(preprocess, f"-s en -t de --joined-dictionary {cached} {common}/cached")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"/en --task denoising --arch bart_base {SMALL} --mask 0.3 --replace-length 1",
+        f" --task semisupervised_translation --arch multilingual_transformer {SMALL} "
+        "--lang-pairs en-de --lambda-denoising-config 1",
+        "/en --task legacy_masked_lm --criterion legacy_masked_lm_loss --arch bert_base "
+        "--encoder-layers 1 --encoder-embed-dim 12 --tokens-per-sample 32",
+        f"/cached {TRANSFORMER} -s en -t de",
+    ],
+    ids=["denoising", "semisupervised", "legacy_masked_lm", "cached"],
+)
+def test_it_trains(command, folder, ranks, tmp_path):
+    ((update,),) = ranks(1).run(train, f"{folder}{command} {ONE_UPDATE} --save-dir {tmp_path}")
+    assert 0 < update["loss"] < math.inf
+
+
+def test_bart_trains_the_same_with_bleu_and_heeds_the_search(folder, ranks, tmp_path):
+    command = f"{folder} {BART} --arch mbart_base {SMALL} {ONE_UPDATE} --batch-size 8"
+    bleu = """--eval-bleu --eval-bleu-args '{"beam": 2, "max_len_b": 3}'"""
+    expected = ranks(1).run(train, f"{command} --no-save --disable-validation")
+    assert ranks(1).run(train, f"{command} {bleu} --save-dir {tmp_path}") == expected
+
+    command = f"{folder} {BART} --path {tmp_path}/checkpoint_last.pt --temperature 100"
+    (best,), (sampled,) = (ranks(1).run(generate, command + more) for more in ("", " --sampling"))
+    assert sorted(best) == sorted(sampled) == list(range(9))
+    assert best != sampled
+
+
+def perplexity(command):
+    from fairseq_cli import eval_lm
+
+    return eval_lm.main(parse(command, "get_eval_lm_parser"))["perplexity"]
+
+
+def test_a_multilingual_language_model_trains_and_is_evaluated(folder, ranks, tmp_path):
+    model = "--arch transformer_lm --decoder-layers 1 --decoder-embed-dim 8"
+    ranks(1).run(train, f"{folder} {LM} {model} {ONE_UPDATE} --save-dir {tmp_path}")
+    command = f"{folder} {PLUGIN} {LM} --path {tmp_path}/checkpoint_last.pt --cpu --num-workers 0"
+    assert 1 < ranks(1).run(perplexity, command)[0] < math.inf
