@@ -8,6 +8,8 @@ from typing import Any
 
 from fairseq import options
 from fairseq.dataclass import utils
+from fairseq.registry import REGISTRIES
+from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, open_dict
 
 from _fsdp_mt_hook.options import FsdpOptions
@@ -48,9 +50,18 @@ def parse_args_and_arch(
 
 def convert_namespace_to_omegaconf(args: argparse.Namespace) -> DictConfig:
     """fairseq carries over only the flags of its own nodes."""
+    _offer_plain_components(args)
     cfg = _stock_convert(args)
     with open_dict(cfg):
         cfg.fsdp = {
             field.name: getattr(args, dest, field.default) for dest, field in _FIELDS.items()
         }
     return cfg
+
+
+def _offer_plain_components(args: argparse.Namespace) -> None:
+    """fairseq asks Hydra for the config of `--bpe bytes`, though it has no options and so none."""
+    for group in ("bpe", "tokenizer", "scoring"):
+        name, known = getattr(args, group, None), REGISTRIES[group]
+        if name in known["registry"] and name not in known["dataclass_registry"]:
+            ConfigStore.instance().store(name, {"_name": name}, group, package=group)

@@ -49,3 +49,11 @@ def test_fairseqs_loader_trusts_only_after_the_flag(tmp_path):
     assert loaded["pickled"] == fractions.Fraction(1, 3)
     with pytest.raises(CheckpointError, match="add --trust-checkpoint"):
         checkpoint_utils.load_checkpoint_to_cpu(tmp_path / "model.pt")
+
+
+def test_a_subword_scheme_without_options_can_be_chosen():
+    from fairseq.data.encoders import build_bpe
+    from fairseq.dataclass import utils
+
+    cfg = utils.convert_namespace_to_omegaconf(parse_flags(f"{TRAINING} --bpe characters"))
+    assert build_bpe(cfg.bpe).encode("ab c") == "a b \u2581 c"
