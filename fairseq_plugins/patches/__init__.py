@@ -60,6 +60,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (checkpoint_utils, "save_checkpoint", loading.save_checkpoint),
     (checkpoint_utils, "load_checkpoint", loading.load_checkpoint),
     (checkpoint_utils, "load_checkpoint_to_cpu", loading.load_checkpoint_to_cpu),
+    (checkpoint_utils, "load_ema_from_checkpoint", loading.load_ema_from_checkpoint),
     (trainer, "Trainer", assembly.trainer_class(Writer())),
     (fully_sharded_data_parallel, "fsdp_enable_wrap", commands.fsdp_enable_wrap),
     (checkpoint_activations, "checkpoint_wrapper", checkpoint_wrapper),

@@ -13,6 +13,7 @@ from fairseq_plugins.checkpoints.reading import open_checkpoint, open_model
 from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.training.persistence.resumable import ResumableTrainer
 from fairseq_plugins.training.persistence.start import start_or_resume
+from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import read_all
 
 _stock_save, _stock_load = stock.save_checkpoint, stock.load_checkpoint
@@ -55,6 +56,21 @@ def load_checkpoint_to_cpu(
         OmegaConf.set_struct(state["cfg"], True)
         overwrite_args_by_name(state["cfg"], arg_overrides or {})
     return stock._upgrade_state_dict(state)
+
+
+def load_ema_from_checkpoint(fpath: str) -> dict[str, Any]:
+    """fairseq's fails on torch 2.6+. The average takes the place of the weights."""
+    state = stock.load_checkpoint_to_cpu(fpath)  # ours, bound to --trust-checkpoint
+    average = (state.get("extra_state") or {}).get("ema")
+    if not average:
+        raise CheckpointError(f"{fpath} has no averaged weights. Train with --store-ema.")
+    # The caller may save it, and a pickled config object would need trust.
+    state["cfg"] = OmegaConf.to_container(state["cfg"], enum_to_str=True)
+    state["model"] = {
+        name: tensor.float() if tensor.dtype == torch.float16 else tensor
+        for name, tensor in average.items()
+    }
+    return state
 
 
 def broadcast_object(obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:

@@ -57,3 +57,16 @@ def test_a_subword_scheme_without_options_can_be_chosen():
 
     cfg = utils.convert_namespace_to_omegaconf(parse_flags(f"{TRAINING} --bpe characters"))
     assert build_bpe(cfg.bpe).encode("ab c") == "a b \u2581 c"
+
+
+def test_the_average_of_a_checkpoint_can_be_saved_as_a_model(tmp_path):
+    source = REPO / "tests/fixtures/format_2.pt"
+    with pytest.raises(CheckpointError, match="no averaged weights"):
+        checkpoint_utils.load_ema_from_checkpoint(source)
+
+    state = torch.load(source, weights_only=False)
+    state["extra_state"]["ema"] = {name: 2 * tensor for name, tensor in state["model"].items()}
+    torch.save(state, tmp_path / "both.pt")
+    checkpoint_utils.save_ema_as_checkpoint(f"{tmp_path}/both.pt", f"{tmp_path}/average.pt")
+    saved = checkpoint_utils.load_checkpoint_to_cpu(tmp_path / "average.pt")
+    torch.testing.assert_close(saved["model"], state["extra_state"]["ema"], equal_nan=True)
