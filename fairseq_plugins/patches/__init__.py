@@ -68,6 +68,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (TransformerEncoderLayerBase, "__init__", encoder_layer.init_without_copies),
     (TransformerEncoderLayerBase, "_load_from_state_dict", encoder_layer.load_without_copies),
     (tasks, "setup_task", generation.setup_task),
+    (tasks.FairseqTask, "filter_indices_by_size", generation.filter_indices_by_size),
     (TranslationTask, "_inference_with_bleu", generation.inference_with_bleu),
     *(
         (task, "build_generator", generation.taking_prefixes(task.build_generator))
