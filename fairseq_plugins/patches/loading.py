@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoints.reading import open_checkpoint, open_model
 from fairseq_plugins.config.settings import CheckpointSettings
+from fairseq_plugins.patches.training_subset import set_apart
 from fairseq_plugins.training.persistence.resumable import ResumableTrainer
 from fairseq_plugins.training.persistence.start import start_or_resume
 from fsdp_mt.errors import CheckpointError
@@ -28,7 +29,11 @@ def save_checkpoint(cfg: Any, trainer: Any, epoch_itr: Any, val_loss: float | No
 
 
 def load_checkpoint(cfg: Any, trainer: Any, **iterator_options: Any) -> tuple[Any, Any]:
-    """fairseq's starts afresh if one name is missing, and counts the position in batches."""
+    """fairseq's starts afresh if one name is missing, and counts the position in batches.
+
+    It is also the last call before the training set is loaded.
+    """
+    set_apart(trainer.cfg.dataset, trainer.task)
     if isinstance(trainer, ResumableTrainer):
         return start_or_resume(CheckpointSettings.read(cfg), trainer, **iterator_options)
     return _stock_load(cfg, trainer, **iterator_options)

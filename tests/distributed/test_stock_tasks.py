@@ -2,10 +2,11 @@
 
 import math
 import shutil
+from unittest import mock
 
 import pytest
 
-from tests.support.runs import PLUGIN, SMALL, parse, preprocess, train
+from tests.support.runs import PLUGIN, SMALL, STOCK, flags, parse, preprocess, train
 from tests.support.stock_commands import ONE_UPDATE, TRANSFORMER, generate
 
 BART = "--task translation_from_pretrained_bart --langs en,de -s en -t de"
@@ -69,3 +70,26 @@ def test_a_multilingual_language_model_trains_and_is_evaluated(folder, ranks, tm
     ranks(1).run(train, f"{folder} {LM} {model} {ONE_UPDATE} --save-dir {tmp_path}")
     command = f"{folder} {PLUGIN} {LM} --path {tmp_path}/checkpoint_last.pt --cpu --num-workers 0"
     assert 1 < ranks(1).run(perplexity, command)[0] < math.inf
+
+
+def updates_and_validated_sentences(command):
+    from fairseq.tasks import FairseqTask
+
+    with mock.patch.object(
+        FairseqTask, "valid_step", autospec=True, side_effect=FairseqTask.valid_step
+    ) as step:
+        return train(command), sum(call.args[1]["nsentences"] for call in step.call_args_list)
+
+
+@pytest.mark.parametrize("is_multilingual", [False, True])
+def test_validating_on_the_training_set_leaves_training_alone(
+    is_multilingual, data, ranks, tmp_path
+):
+    if is_multilingual:
+        command, size = flags(data, tmp_path, PLUGIN, STOCK, "--combine-val"), 230 + 75
+    else:
+        command, size = f"{data} {TRANSFORMER} {ONE_UPDATE} -s en -t fr --batch-size 40", 75
+    command += f" --max-tokens 1500 --max-update 5 --no-save --save-dir {tmp_path}"
+    (expected,) = ranks(1).run(train, f"{command} --disable-validation")
+    often = f"{command} --valid-subset train --validate-interval-updates 1"
+    assert ranks(1).run(updates_and_validated_sentences, often) == [(expected, 5 * size)]
