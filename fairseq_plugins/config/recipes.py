@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from fairseq import models
+from fairseq import models, utils
 from fairseq.dataclass.initialize import add_defaults, hydra_init
 from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_DATACLASS_REGISTRY
@@ -70,6 +70,9 @@ def _compose(recipe: Path, overrides: Sequence[str], fill_model: ModelFiller) ->
     cfg = loader.load_configuration(recipe.stem, lines, RunMode.RUN, from_shell=False)
     OmegaConf.set_struct(cfg, False)
     del cfg["hydra"]
+    if user_dir := dict(texts).get("common.user_dir"):
+        cfg.common.user_dir = as_text(user_dir)
+    utils.import_user_module(cfg.common)  # a user's own plugin may bring the model or the task
     if OmegaConf.is_missing(cfg, "model"):
         cfg.model = {}
 

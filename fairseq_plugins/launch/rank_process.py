@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from fairseq import utils
 from fairseq.distributed import utils as stock
 from omegaconf import DictConfig
 
@@ -39,6 +40,7 @@ def distributed_main(
     if cause_file is not None:
         # Or else every epoch's data workers are spawned too, and import torch for seconds.
         multiprocessing.set_start_method(None, force=True)
+    utils.import_user_module(cfg.common)  # a pipeline's settings depend on the model's class
     options, settings = cfg.distributed_training, LaunchSettings.read(cfg)
     bind_trust(settings.trusts_checkpoints)
     joining = contextlib.ExitStack()

@@ -57,6 +57,13 @@ def test_spawned_ranks_load_both_though_the_users_is_named_first(plugin, data, t
     assert "done training" in log
 
 
+def test_a_recipe_takes_a_model_of_the_users_plugin(plugin, tmp_path):
+    plugin("my_plugin", ARCHITECTURE)
+    overrides = "'common.user_dir=${fsdp_mt:user_dir}:my_plugin' model=mine"
+    shown = run(f"fsdp-mt train tiny {overrides} --show-config", cwd=tmp_path).stdout
+    assert "model:\n  _name: mine\n" in shown
+
+
 def test_lists_of_flags_parse_as_command_lines_do(plugin, tmp_path):
     plugin("my_plugin", ARCHITECTURE)
     plugin("older/my_plugin", "raise ImportError")
