@@ -1,6 +1,6 @@
 """The table of file formats that hold several languages in one file.
 
-To add one, write a module with a `records.Reader` in this folder, and give it a row in FORMATS.
+To add one, write a module with a `records.Reader` in a subfolder, and give it a row in FORMATS.
 `preview`, `prepare`, their help and their messages all go by this table.
 """
 
@@ -16,7 +16,7 @@ from fsdp_mt.corpus.text import marked_encoding
 @dataclass(frozen=True)
 class FileFormat:
     name: str  # as the help and messages call it
-    reader: str  # MODULE:FUNCTION in this folder
+    reader: str  # MODULE:FUNCTION below this folder
     suffixes: tuple[str, ...]  # in lower case, without that of any compression
     starts: tuple[str, ...] = ()  # how its text begins, for a file with some other suffix
 
@@ -25,12 +25,14 @@ class FileFormat:
         return pkgutil.resolve_name(f"{__package__}.{self.reader}")
 
 
-_TSV = FileFormat("TSV", "tables:read_table", (".tsv",))
+_TSV = FileFormat("TSV", "tabular.tables:read_table", (".tsv",))
 FORMATS = (
     _TSV,
-    FileFormat("CSV", "tables:read_table", (".csv",)),
-    FileFormat("JSON Lines", "jsonl:read_jsonl", (".jsonl", ".ndjson", ".json"), starts=('{"',)),
-    FileFormat("TMX", "tmx:read_tmx", (".tmx",), starts=("<?xml", "<!DOCTYPE", "<tmx")),
+    FileFormat("CSV", "tabular.tables:read_table", (".csv",)),
+    FileFormat(
+        "JSON Lines", "tabular.jsonl:read_jsonl", (".jsonl", ".ndjson", ".json"), starts=('{"',)
+    ),
+    FileFormat("TMX", "exchange.tmx:read_tmx", (".tmx",), starts=("<?xml", "<!DOCTYPE", "<tmx")),
 )
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.languages import is_language
-from fsdp_mt.corpus.readers.cells import Row, split_rows
 from fsdp_mt.corpus.readers.read_options import ReadOptions, roles_in
 from fsdp_mt.corpus.readers.records import Labels, Record
+from fsdp_mt.corpus.readers.tabular.cells import Row, split_rows
 from fsdp_mt.corpus.text import error_at, read_lines
 from fsdp_mt.errors import DataError
 

@@ -1,0 +1,1 @@
+"""The formats in which translators and shared tasks exchange translations."""
