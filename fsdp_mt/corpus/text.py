@@ -39,6 +39,13 @@ def marked_encoding(start: bytes) -> str | None:
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
 
 
+def start_of(path: Path) -> str:
+    """Enough of a file to tell its format by. What isn't Unicode is left out."""
+    with open_bytes(path) as file:
+        start = file.read(_START_BYTES)
+    return start.decode(marked_encoding(start) or "utf-8", "ignore").lstrip("\ufeff")
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a plain or compressed file."""
     with open_bytes(path) as file:

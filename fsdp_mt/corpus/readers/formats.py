@@ -5,12 +5,13 @@ To add one, write a module with a `records.Reader` in a subfolder, and give it a
 """
 
 import pkgutil
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdp_mt.corpus.compression import open_bytes, without_compression
+from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.readers.records import Reader
-from fsdp_mt.corpus.text import marked_encoding
+from fsdp_mt.corpus.text import start_of
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,10 @@ class FileFormat:
     name: str  # as the help and messages call it
     reader: str  # MODULE:FUNCTION below this folder
     suffixes: tuple[str, ...]  # in lower case, without that of any compression
-    starts: tuple[str, ...] = ()  # how its text begins, for a file with some other suffix
+    starts: tuple[
+        str, ...
+    ] = ()  # how its text begins, spaces aside, for a file with another suffix
+    root: str | None = None  # the outermost element of a format in XML
 
     def load_reader(self) -> Reader:
         """Only when it is needed, so that `--help` and `doctor` work without its libraries."""
@@ -32,8 +36,17 @@ FORMATS = (
     FileFormat(
         "JSON Lines", "tabular.jsonl:read_jsonl", (".jsonl", ".ndjson", ".json"), starts=('{"',)
     ),
-    FileFormat("TMX", "exchange.tmx:read_tmx", (".tmx",), starts=("<?xml", "<!DOCTYPE", "<tmx")),
+    FileFormat("TMX", "exchange.tmx:read_tmx", (".tmx",), ("<?xml", "<!DOCTYPE"), root="tmx"),
+    FileFormat(
+        "XLIFF",
+        "exchange.xliff:read_xliff",
+        (".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"),
+        root="xliff",
+    ),
+    FileFormat("WMT XML", "exchange.wmt_xml:read_wmt_xml", (), root="dataset"),
 )
+
+_FIRST_TAG = re.compile(r"<(?:[\w.-]+:)?([\w.-]+)[\s>/]")
 
 
 def format_names() -> str:
@@ -42,14 +55,19 @@ def format_names() -> str:
     return f"{', '.join(others)} or {last}"
 
 
-def reader_by_suffix(path: Path) -> Reader | None:
+def format_by_suffix(path: Path) -> FileFormat | None:
     suffix = without_compression(path).suffix.lower()
-    return next((each.load_reader() for each in FORMATS if suffix in each.suffixes), None)
+    return next((each for each in FORMATS if suffix in each.suffixes), None)
 
 
-def reader_by_start(path: Path) -> Reader:
+def format_by_root(path: Path) -> FileFormat | None:
+    start = re.sub(r"(?s)<!--.*?(?:-->|\Z)", "", start_of(path)).lstrip()
+    tag = _FIRST_TAG.search(start) if start.startswith("<") else None
+    return next((each for each in FORMATS if tag and each.root == tag[1]), None)
+
+
+def format_by_start(path: Path) -> FileFormat:
     """Tables can start with anything, so a file that no other format claims is one."""
-    with open_bytes(path) as file:
-        start = file.read(1000)
-    text = start.decode(marked_encoding(start) or "utf-8", "ignore").lstrip("\ufeff \t\r\n")
-    return next((each for each in FORMATS if text.startswith(each.starts)), _TSV).load_reader()
+    start = "".join(start_of(path).split())
+    claims = (f for f in FORMATS for text in f.starts if start.startswith("".join(text.split())))
+    return format_by_root(path) or next(claims, _TSV)

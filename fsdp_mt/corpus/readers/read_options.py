@@ -55,6 +55,34 @@ class ReadOptions:
         matches = filter(None, map(_CODE_AT_END.fullmatch, names))
         return {match[0]: match[1] for match in matches if self.wants(match[1])}
 
+    def label_sides(
+        self, names: Sequence[str], codes: Sequence[str], path: Path
+    ) -> tuple[str, ...]:
+        """The languages of a bilingual format's two sides. A code that the file lacks is "".
+
+        --columns may call a side by its code. The format's name for it counts only where the file
+        names no language, because the flag may be meant for another file.
+        """
+        given = {column.lower(): language for language, column in self.columns.items()}
+        source, target = (
+            given.get(code.lower()) or (code if is_language(code) else given.get(name, code))
+            for name, code in zip(names, codes, strict=True)
+        )
+        if source and target:
+            return source, target
+        if not (source or target):
+            return tuple(self.order(path, " and ".join(names)) or names)
+        known, name = source or target, names[bool(source)]
+        ways = (way for pair in self.pairs for way in (pair, pair.reversed()))
+        if len(others := {other for own, other in ways if fits(known, own)}) == 1:
+            (other,) = others
+            self.warn(
+                f"{path} doesn't name the language of its {name}, so that is read as {other}. If "
+                f"that is wrong, give --columns LANG={name}."
+            )
+            return source or other, target or other
+        return source or name, target or name
+
     def order(self, path: Path, columns: str) -> Pair | None:
         """The languages of two unlabelled columns: as in the file's name, or the only pair's."""
         for first, joint, second in reversed(_PAIR_IN_NAME.findall(path.name)):

@@ -7,10 +7,15 @@ from pathlib import Path
 from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.languages import fits
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.formats import format_names, reader_by_start, reader_by_suffix
+from fsdp_mt.corpus.readers.formats import (
+    FileFormat,
+    format_by_start,
+    format_by_suffix,
+    format_names,
+)
 from fsdp_mt.corpus.readers.parallel_text import ParallelText, among_files, at_prefix, named_files
 from fsdp_mt.corpus.readers.read_options import ReadOptions
-from fsdp_mt.corpus.readers.records import Reader, RecordFile, directions_in
+from fsdp_mt.corpus.readers.records import RecordFile, directions_in
 from fsdp_mt.errors import DataError
 
 Corpus = ParallelText | RecordFile  # iterates over the sentence pairs of one direction
@@ -48,19 +53,20 @@ def _open(text: str, options: ReadOptions) -> _Source:
         return _Source(lambda pair: among_files(files, pair, wanted, text), lambda _: names)
 
     path = Path(text)
-    read = reader_by_suffix(path)
-    if read and path.is_file():
-        return _record_file(path, read, options)
+    known = format_by_suffix(path)
+    if known and path.is_file():
+        return _record_file(path, known, options)
     prefix = _prefix(path, options)
     if prefix == path and path.is_file() and not any(at_prefix(path, p, wanted) for p in wanted):
-        return _record_file(path, reader_by_start(path), options)
+        return _record_file(path, format_by_start(path), options)
     return _Source(
         lambda pair: at_prefix(prefix, pair, wanted),
-        lambda pair: "There is no such file." if read else _needed_files(prefix, pair),
+        lambda pair: "There is no such file." if known else _needed_files(prefix, pair),
     )
 
 
-def _record_file(path: Path, read: Reader, options: ReadOptions) -> _Source:
+def _record_file(path: Path, file_format: FileFormat, options: ReadOptions) -> _Source:
+    read = file_format.load_reader()
     served, labels = directions_in(path, read, options)
     names = f"It has {', '.join(labels)[:300]}. Check --pairs, or give --columns."
     return _Source(
