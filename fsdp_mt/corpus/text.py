@@ -1,6 +1,7 @@
 """Reads lines of text, so that line N of one file stays beside line N of another."""
 
 import codecs
+import contextlib
 import io
 import re
 from collections.abc import Iterator
@@ -46,24 +47,29 @@ def start_of(path: Path) -> str:
     return start.decode(marked_encoding(start) or "utf-8", "ignore").lstrip("\ufeff")
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a plain or compressed file."""
+def read_lines(path: Path, charset: str | None = None) -> Iterator[str]:
+    """The lines of a plain or compressed file, which may have declared its `charset`."""
     with open_bytes(path) as file:
-        yield from decode_lines(file, str(path))
+        yield from decode_lines(file, str(path), charset)
 
 
-def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
+def decode_lines(stream: io.BufferedIOBase, name: str, charset: str | None = None) -> Iterator[str]:
     """The lines of UTF-8 text, or of UTF-16 or UTF-32 with a byte-order mark, without endings.
 
+    Text without such a mark is in the `charset` that it has declared, if any.
     Only a line feed ends a line. A lone carriage return is a space, unless most lines end in one.
     Each line is given as soon as it has arrived, so the stream may be a terminal.
     """
     source = _Previewed(stream)
     if not source.start:
         return
-    encoding = marked_encoding(source.start) or "utf-8"
+    marked = marked_encoding(source.start)
+    encoding, bad_bytes = marked or "utf-8", _NOT_UNICODE
+    if charset and not marked:
+        encoding, bad_bytes = charset, f"is not in {charset}, the charset that the file declares."
+        _check_charset(charset, name)
     # Bad bytes become surrogates, so that they are refused in their own line.
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    errors = "surrogatepass" if marked in ("utf-16", "utf-32") else "surrogateescape"
     newline = None if _ends_lines_with_cr(source.start.decode(encoding, "ignore")) else "\n"
     text = io.TextIOWrapper(io.BufferedReader(source), encoding, errors, newline)
 
@@ -72,7 +78,7 @@ def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
         while line := text.readline(LONGEST_LINE + 1):
             number += 1
             if NOT_TEXT.search(line):
-                raise error_at(name, number, _NOT_UNICODE)
+                raise error_at(name, number, bad_bytes)
             if len(line) > LONGEST_LINE and not line.endswith("\n"):
                 raise error_at(name, number, _TOO_LONG)
             # Files that were joined with cat have a byte-order mark at each joint.
@@ -81,7 +87,17 @@ def decode_lines(stream: io.BufferedIOBase, name: str) -> Iterator[str]:
                 yield content
     except UnicodeDecodeError as error:  # a character that is cut short, or beyond Unicode
         before = error.object[: error.start].decode(error.encoding, "ignore")
-        raise error_at(name, number + 1 + before.count(newline or "\r"), _NOT_UNICODE) from None
+        raise error_at(name, number + 1 + before.count(newline or "\r"), bad_bytes) from None
+
+
+def _check_charset(charset: str, name: str) -> None:
+    """The declaration was legible, so the charset must agree with ASCII."""
+    with contextlib.suppress(LookupError, ValueError):
+        if b"charset=".decode(charset, "surrogateescape") == "charset=":
+            return
+    raise DataError(
+        f"{name} declares the charset {charset}, which is unknown or wrong. Correct it."
+    )
 
 
 def _ends_lines_with_cr(start: str) -> bool:

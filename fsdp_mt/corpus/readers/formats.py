@@ -44,6 +44,7 @@ FORMATS = (
         root="xliff",
     ),
     FileFormat("WMT XML", "exchange.wmt_xml:read_wmt_xml", (), root="dataset"),
+    FileFormat("PO", "exchange.po:read_po", (".po",), starts=('msgid "',)),
 )
 
 _FIRST_TAG = re.compile(r"<(?:[\w.-]+:)?([\w.-]+)[\s>/]")

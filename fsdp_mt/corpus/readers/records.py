@@ -20,6 +20,7 @@ Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their
 # checks the values. A file is read several times, and may be left unfinished.
 Reader = Callable[[Path, ReadOptions], Iterator[Record]]
 
+LONGEST_RECORD = 10 * LONGEST_LINE  # characters, for formats whose records span lines
 UNTRANSLATED = "untranslated text"  # the label of a translation that is missing or not to be used
 
 _ROW_NUMBERS = ("id", "no", "nr")  # these are the codes of languages too

@@ -14,6 +14,7 @@ def preview(tmp_path, monkeypatch, capsys):
 
     def show(files, *options, path=None):
         for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         main(["preview", path or next(iter(files)), "--pairs=en-de", "--limit=0", *options])
         return [tuple(json.loads(line).values()) for line in capsys.readouterr().out.splitlines()]
