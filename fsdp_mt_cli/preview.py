@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    for pair, (corpus,) in find_corpora([args.path], layout_of(args)).items():
-        for texts in itertools.islice(corpus, args.limit or None):
+    for pair, corpora in find_corpora([args.path], layout_of(args)).items():
+        for texts in itertools.islice(itertools.chain.from_iterable(corpora), args.limit or None):
             line = json.dumps(dict(zip(pair, texts, strict=True)), ensure_ascii=False)
             sys.stdout.buffer.write(f"{line.translate(_LINE_BREAKS)}\n".encode())
     sys.stdout.buffer.flush()

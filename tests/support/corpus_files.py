@@ -1,5 +1,9 @@
 """Made-up sentence pairs, and files that hold them."""
 
+import io
+import tarfile
+import zipfile
+
 PAIRS = [("Hello, world", "Hallo Welt"), ("Bye", "Tschüss")]
 ROWS = "Hello, world\tHallo Welt\nBye\tTschüss\n"
 
@@ -30,3 +34,25 @@ def sentence(rng):
     ]
     start, end = (rng.choice(['"', "word", "語"]) for _ in range(2))
     return f"{start}{''.join(rng.choices(bits, k=rng.randint(0, 6)))}x{end}"
+
+
+def as_bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content, method)
+    return buffer.getvalue()
+
+
+def tarred(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in files.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(as_bytes(content))
+            archive.addfile(info, io.BytesIO(as_bytes(content)))
+    return buffer.getvalue()

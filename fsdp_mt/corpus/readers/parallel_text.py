@@ -1,15 +1,15 @@
 """Parallel text: one file for each language, and one line or SGML segment for each pair."""
 
-import glob
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdp_mt.corpus.compression import without_compression
+from fsdp_mt.corpus.compression import is_file, without_compression
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.readers.listing import files_with_stem
 from fsdp_mt.corpus.text import read_lines
 from fsdp_mt.errors import DataError, OptionError
 
@@ -22,7 +22,7 @@ class ParallelText:
     files: tuple[Path, Path]  # source, target
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        if all(map(_is_sgml, self.files)):
+        if all(map(is_sgml, self.files)):
             from fsdp_mt.corpus.readers.sgml import pair_segments  # `doctor` must run without lxml
 
             return pair_segments(self.files)
@@ -34,7 +34,7 @@ class ParallelText:
                 yield source, target
             elif (source or target or "").strip():  # blank lines at the end of one file are no harm
                 counts = [sum(1 for _ in _sentences(path)) for path in self.files]
-                units = ["segments" if _is_sgml(path) else "lines" for path in self.files]
+                units = ["segments" if is_sgml(path) else "lines" for path in self.files]
                 raise DataError(
                     f"{self.files[1]} has {counts[1]:,} {units[1]} but {self.files[0]} has "
                     f"{counts[0]:,}{'' if units[0] == units[1] else f' {units[0]}'}. "
@@ -45,14 +45,14 @@ class ParallelText:
         return ParallelText(self.files[::-1])
 
 
-def _is_sgml(path: Path) -> bool:
+def is_sgml(path: Path) -> bool:
     """By its content, because these files are also called NAME.xml, or just NAME.en."""
     start = "\n".join(itertools.islice(read_lines(path), _SGML_WITHIN)).lstrip()
     return start.startswith("<") and _SGML_TAG.search(start) is not None
 
 
 def _sentences(path: Path) -> Iterator[str]:
-    if not _is_sgml(path):
+    if not is_sgml(path):
         return read_lines(path)
     from fsdp_mt.corpus.readers.sgml import read_segments
 
@@ -68,7 +68,7 @@ def named_files(text: str) -> dict[str, Path] | None:
     if len(files) < len(items):
         raise OptionError(f"{text} names a language twice. Give each corpus as a PATH of its own.")
     for path in files.values():
-        if not path.is_file():
+        if not is_file(path):
             raise DataError(f"{path} is not a file. Check the path.")
     return files
 
@@ -92,8 +92,7 @@ def at_prefix(prefix: Path, pair: Pair, wanted: Sequence[Pair]) -> ParallelText 
         return None  # train.en-de.en is not the English of en-fr
     for stem in (f"{prefix}.{pair}", f"{prefix}.{pair.reversed()}", str(prefix)):
         # In reverse order, so that a plain file wins over its compressed copy.
-        names = sorted(glob.glob(f"{glob.escape(stem)}.*"), reverse=True)
-        paths = (Path(name) for name in names if Path(name).is_file())
+        paths = sorted(files_with_stem(Path(stem)), reverse=True)
         files = {str(without_compression(path))[len(stem) + 1 :]: path for path in paths}
         files = {label: path for label, path in files.items() if not pair.is_named(label)}
         if corpus := among_files(files, pair, wanted, f"The prefix {stem}"):

@@ -25,6 +25,7 @@ class ReadOptions:
     pairs: Sequence[Pair]
     columns: Mapping[str, str] = field(default_factory=dict)  # each language's name or number
     quotes: str | None = None  # "csv" or "literal", where the default won't do
+    may_assume: bool = True  # that a file which names no languages has those of `pairs`
     _said: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def wants(self, label: str) -> bool:
@@ -74,7 +75,10 @@ class ReadOptions:
             return tuple(self.order(path, " and ".join(names)) or names)
         known, name = source or target, names[bool(source)]
         ways = (way for pair in self.pairs for way in (pair, pair.reversed()))
-        if len(others := {other for own, other in ways if fits(known, own)}) == 1:
+        if (
+            len(others := {other for own, other in ways if fits(known, own)}) == 1
+            and self.may_assume
+        ):
             (other,) = others
             self.warn(
                 f"{path} doesn't name the language of its {name}, so that is read as {other}. If "
@@ -89,7 +93,7 @@ class ReadOptions:
             if all(self.wants(c) or (joint == "-" and is_language(c)) for c in (first, second)):
                 return Pair(first, second)
         pair = self.pairs[0]
-        if set(self.pairs) - {pair, pair.reversed()}:
+        if set(self.pairs) - {pair, pair.reversed()} or not self.may_assume:
             return None
         self.warn(
             f"{path} doesn't name its languages, so {columns} are read as {pair.source} and "

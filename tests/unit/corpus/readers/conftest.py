@@ -5,6 +5,7 @@ import json
 import pytest
 
 from fsdp_mt_cli.main import main
+from tests.support.corpus_files import as_bytes
 
 
 @pytest.fixture
@@ -15,7 +16,7 @@ def preview(tmp_path, monkeypatch, capsys):
     def show(files, *options, path=None):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+            (tmp_path / name).write_bytes(as_bytes(content))
         main(["preview", path or next(iter(files)), "--pairs=en-de", "--limit=0", *options])
         return [tuple(json.loads(line).values()) for line in capsys.readouterr().out.splitlines()]
 
