@@ -11,11 +11,12 @@ import io
 import lzma
 import re
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from backports import zstd
 
@@ -77,6 +78,22 @@ def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
         signed = (suffix for suffix, mark in _SIGNATURES.items() if re.match(mark, start))
         opener = OPENERS.get(next(signed, path.suffix.lower()))
         yield stack.enter_context(opener(file)) if opener else file
+
+
+@contextlib.contextmanager
+def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """For formats that are read from their end. What is packed goes into a temporary file."""
+    with open_bytes(path) as file:
+        if type(file) is io.BufferedReader:
+            yield file
+            return
+        packed = (archive_around(path) or path).stat().st_size
+        with tempfile.TemporaryFile() as copy:
+            while block := file.read(1 << 20):
+                check_growth(path, packed, copy.tell() + len(block), "If you trust it, unpack it.")
+                copy.write(block)
+            copy.seek(0)
+            yield copy
 
 
 def is_file(path: Path) -> bool:

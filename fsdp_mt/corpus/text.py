@@ -11,6 +11,8 @@ from typing import Any
 from fsdp_mt.corpus.compression import open_bytes
 from fsdp_mt.errors import DataError
 
+Place = int | str  # a line's number, or words like "row 3" for a file that has no lines
+
 LONGEST_LINE = 1_000_000  # characters
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and the surrogates that stand for bad bytes
 
@@ -31,8 +33,13 @@ _MARKS = {  # UTF-32 comes first, because its mark starts with that of UTF-16
 }
 
 
-def error_at(name: Path | str, line: int, problem: str) -> DataError:
-    return DataError(f"Line {line:,} of {name} {problem}")
+def error_at(name: Path | str, place: Place, problem: str) -> DataError:
+    words = in_words(place)
+    return DataError(f"{words[0].upper()}{words[1:]} of {name} {problem}")
+
+
+def in_words(place: Place) -> str:
+    return place if isinstance(place, str) else f"line {place:,}"
 
 
 def marked_encoding(start: bytes) -> str | None:

@@ -56,3 +56,30 @@ def tarred(files):
             info.size = len(as_bytes(content))
             archive.addfile(info, io.BytesIO(as_bytes(content)))
     return buffer.getvalue()
+
+
+def parquet(rows, schema=None, **options):
+    import pyarrow.parquet
+
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), buffer, **options)
+    return buffer.getvalue()
+
+
+def workbook(hidden=(), **sheets):
+    import openpyxl
+
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title in hidden else "visible"
+        for row in rows:
+            sheet.append(list(row))
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def unzipped(content):
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}

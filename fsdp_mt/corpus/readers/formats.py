@@ -4,6 +4,7 @@ To add one, write a module with a `records.Reader` in a subfolder, and give it a
 `preview`, `prepare`, their help and their messages all go by this table.
 """
 
+import importlib.util
 import pkgutil
 import re
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 from fsdp_mt.corpus.compression import without_compression
 from fsdp_mt.corpus.readers.records import Reader
 from fsdp_mt.corpus.text import start_of
+from fsdp_mt.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,16 @@ class FileFormat:
         str, ...
     ] = ()  # how its text begins, spaces aside, for a file with another suffix
     root: str | None = None  # the outermost element of a format in XML
+    needs: tuple[str, str] | None = None  # a library that is optional, and the extra that has it
 
     def load_reader(self) -> Reader:
         """Only when it is needed, so that `--help` and `doctor` work without its libraries."""
+        if self.needs and not importlib.util.find_spec(self.needs[0]):
+            library, extra = self.needs
+            raise OptionError(
+                f"Reading {self.name} files needs {library}. Install it with "
+                f"`pip install {library}`, or as fsdp-mt's extra [{extra}]."
+            )
         return pkgutil.resolve_name(f"{__package__}.{self.reader}")
 
 
@@ -35,6 +44,16 @@ FORMATS = (
     FileFormat("CSV", "tabular.tables:read_table", (".csv",)),
     FileFormat(
         "JSON Lines", "tabular.jsonl:read_jsonl", (".jsonl", ".ndjson", ".json"), starts=('{"',)
+    ),
+    FileFormat(
+        "Parquet",
+        "tabular.parquet:read_parquet",
+        (".parquet", ".pq"),
+        starts=("PAR1\x15",),
+        needs=("pyarrow", "parquet"),
+    ),
+    FileFormat(
+        "Excel", "tabular.workbooks:read_workbook", (".xlsx", ".xlsm"), needs=("openpyxl", "xlsx")
     ),
     FileFormat("TMX", "exchange.tmx:read_tmx", (".tmx",), ("<?xml", "<!DOCTYPE"), root="tmx"),
     FileFormat(

@@ -9,10 +9,10 @@ from pathlib import Path
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.read_options import ReadOptions
-from fsdp_mt.corpus.text import LONGEST_LINE, NOT_TEXT, error_at
+from fsdp_mt.corpus.text import LONGEST_LINE, NOT_TEXT, Place, error_at, in_words
 
 Labels = tuple[str, ...]
-Record = tuple[int, Labels, Sequence[object]]  # its line, its labels, and their values
+Record = tuple[Place, Labels, Sequence[object]]  # its place, its labels, and their values
 
 # A reader yields every record of a file, with labels as the file has them, like "EN-us" or "id".
 # If users may name them freely, it passes them through `options.relabel`, which applies --columns.
@@ -41,7 +41,8 @@ class RecordFile:
         return replace(self, pair=self.pair.reversed())
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
-        lacking = first_lacking = 0
+        lacking = 0
+        first_lacking: Place = 0
         wanted = tuple(self.options.pairs)
         for record in self.read(self.path, self.options):
             if found := _positions(self.path, record, self.pair, wanted):
@@ -53,12 +54,12 @@ class RecordFile:
         if lacking:
             self.options.warn(
                 f"Records of {self.path} that lack {' or '.join(sorted(self.pair))} are left out: "
-                f"{lacking:,}, the first in line {first_lacking:,}."
+                f"{lacking:,}, the first in {in_words(first_lacking)}."
             )
 
     def _text(self, record: Record, position: int) -> str:
         """One value, as one line."""
-        line, labels, values = record
+        place, labels, values = record
         if position >= len(values):
             problem = f"ends before its {labels[position]} cell. Is a separator missing?"
         elif (value := values[position]) is None:
@@ -73,7 +74,7 @@ class RecordFile:
             problem = f"has U+{ord(bad[0]):04X} in its {labels[position]}, which is not text."
         else:
             return " ".join(filter(None, re.split(r"[\r\n]", value)))
-        raise error_at(self.path, line, problem)
+        raise error_at(self.path, place, problem)
 
 
 def directions_in(path: Path, read: Reader, options: ReadOptions) -> tuple[set[Pair], list[str]]:

@@ -20,6 +20,8 @@ from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.records import RecordFile, directions_in
 from fsdp_mt.errors import DataError
 
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
+
 
 @dataclass(frozen=True)
 class _Source:
@@ -55,6 +57,8 @@ def _open(text: str, options: ReadOptions) -> _Source:
     known = format_by_suffix(path)
     if known and is_file(path):
         return _record_file(path, known, options)
+    if path.suffix.lower() in _OTHER_WORKBOOKS and is_file(path):
+        raise DataError(f"{path} is in a format that isn't read. Save it as .xlsx or as CSV.")
     prefix = _prefix(path, options)
     if prefix == path and not any(at_prefix(path, pair, wanted) for pair in wanted):
         if (files := files_at(path)) is not None:

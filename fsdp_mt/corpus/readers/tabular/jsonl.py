@@ -8,6 +8,7 @@ from typing import Any
 
 from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.records import Record
+from fsdp_mt.corpus.readers.tabular.translation_field import labelled_texts
 from fsdp_mt.corpus.text import error_at, read_lines
 
 DEEPEST = 100
@@ -20,10 +21,10 @@ def read_jsonl(path: Path, options: ReadOptions) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             try:
-                texts = _parse(line)
+                keys, values = labelled_texts(_parse(line))
             except ValueError as error:
                 raise error_at(path, number, str(error)) from None
-            yield number, relabel(tuple(texts)), tuple(texts.values())
+            yield number, relabel(keys), values
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def _parse(line: str) -> dict[str, Any]:
         raise ValueError(_TOO_DEEP)
     if not isinstance(record, dict):
         raise ValueError("is not a JSON object. JSON Lines has one object on each line.")
-    return record["translation"] if isinstance(record.get("translation"), dict) else record
+    return record
 
 
 def _depth(value: Any) -> int:

@@ -18,7 +18,7 @@ from fsdp_mt.corpus.readers.tabular.cells import Row, split_rows
 from fsdp_mt.corpus.text import error_at, read_lines
 from fsdp_mt.errors import DataError
 
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
 _HEADER_WITHIN = 20  # rows
 _DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _NUMBER_OR_URL = re.compile(r"[-+\d.,:/ e]*\d%?|https?://\S+|")
@@ -26,23 +26,18 @@ _NUMBER_OR_URL = re.compile(r"[-+\d.,:/ e]*\d%?|https?://\S+|")
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
     lines = read_lines(path)
-    start = list(itertools.islice(lines, _SAMPLE_ROWS))
+    start = list(itertools.islice(lines, SAMPLE_ROWS))
     if start and re.fullmatch(r"sep=.", start[0]):  # Excel's hint
         delimiter, start[0] = start[0][-1], ""
     else:
         delimiter = _delimiter(start, path, options)
     rows = split_rows(itertools.chain(start, lines), delimiter, path, options)
-    sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+    sample = list(itertools.islice(rows, SAMPLE_ROWS))
     if not sample:
         return
 
-    header, sample = _take_header(sample, path, options)
-    usual_width = statistics.mode(len(cells) for _, cells in sample) if sample else 0
-    labels = (
-        options.relabel(header, path) if header else _unheaded(sample, usual_width, path, options)
-    )
-
-    width = len(labels)
+    header, labels, sample = label_columns(sample, path, options)
+    width, usual_width = len(labels), _usual_width(sample)
     for line, cells in itertools.chain(sample, rows):
         # Extra cells that are empty can still be the last columns, pushed out by a stray delimiter.
         if len(cells) > width and (any(cells[width:]) or (width > 2 and len(cells) != usual_width)):
@@ -56,13 +51,27 @@ def read_table(path: Path, options: ReadOptions) -> Iterator[Record]:
             yield line, labels, cells
 
 
+def label_columns(
+    sample: list[Row], path: Path, options: ReadOptions
+) -> tuple[list[str] | None, Labels, list[Row]]:
+    """From a table's first rows: its header if any, its columns' labels, and the rows of data."""
+    header, rows = _take_header(sample, path, options)
+    if header:
+        return header, options.relabel(header, path), rows
+    return None, _unheaded(rows, _usual_width(rows), path, options), rows
+
+
+def _usual_width(rows: list[Row]) -> int:
+    return statistics.mode(len(cells) for _, cells in rows) if rows else 0
+
+
 def _delimiter(lines: list[str], path: Path, options: ReadOptions) -> str:
     """The one that reveals a header. Without one, only a CSV file has a choice."""
     samples: dict[str, list[Row]] = {delimiter: [] for delimiter in _DELIMITERS}
     for delimiter, rows in samples.items():
         with contextlib.suppress(DataError):  # a wrong delimiter, or a sample that ends in a cell
             rows.extend(split_rows(lines, delimiter, path, options))
-        if _find_header(rows, path, options) is not None:
+        if find_header(rows, path, options) is not None:
             return delimiter
     if without_compression(path).suffix.lower() != ".csv":
         return "\t"
@@ -86,7 +95,7 @@ def _take_header(
     rows: list[Row], path: Path, options: ReadOptions
 ) -> tuple[list[str] | None, list[Row]]:
     """The header if there is one, and the rows of data. Titles above them are left out."""
-    if (position := _find_header(rows, path, options)) is not None:
+    if (position := find_header(rows, path, options)) is not None:
         line, header = rows[position]
         if any(map(_has_two_cells, rows[:position])):
             options.warn(f"The header of {path} is in line {line}. The rows above it are left out.")
@@ -105,7 +114,7 @@ def _has_two_cells(row: Row) -> bool:
     return sum(map(bool, row[1])) > 1
 
 
-def _find_header(rows: list[Row], path: Path, options: ReadOptions) -> int | None:
+def find_header(rows: list[Row], path: Path, options: ReadOptions) -> int | None:
     """The first row that names two wanted languages or, above all data, any two languages."""
     for position, (_, cells) in enumerate(rows[:_HEADER_WITHIN]):
         labels = options.relabel(cells, path)

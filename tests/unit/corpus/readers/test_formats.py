@@ -1,6 +1,7 @@
 """The table of file formats."""
 
 import gzip
+import subprocess
 import sys
 
 import pytest
@@ -34,3 +35,16 @@ def test_the_help_names_every_format(command, capsys):
         main([command, "--help"])
     text = " ".join(capsys.readouterr().out.split())
     assert [each.name for each in formats.FORMATS if each.name not in text] == []
+
+
+@pytest.mark.parametrize(("name", "library"), [("c.parquet", "pyarrow"), ("c.xlsx", "openpyxl")])
+def test_a_missing_library_is_named(name, library, preview, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(SystemExit, match=f"`pip install {library}`, or as fsdp-mt's extra"):
+        preview({name: ""})
+
+
+def test_the_command_line_imports_no_readers_library():
+    libraries = {"ijson", "lxml", "openpyxl", "pyarrow"}
+    code = f"import sys, fsdp_mt_cli.main; print({libraries} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
