@@ -8,6 +8,7 @@ from pathlib import Path
 from fsdp_mt.corpus.compression import has_archive_suffix, without_compression
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.formats import FileFormat, format_by_root, format_by_suffix
+from fsdp_mt.corpus.readers.numbered_texts import has_text_field
 from fsdp_mt.corpus.readers.parallel_text import ParallelText, among_files, is_sgml
 from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.records import RecordFile, directions_in
@@ -20,7 +21,8 @@ _SPLIT = re.compile(
     r"(?i)(?<![a-z])(?:news)?(?:(?P<train>train|training)|(?P<dev>dev|val|valid|validation)"
     r"|(?P<devtest>devtest)|(?P<test>test|tst))(?![a-z])"
 )
-_AFTER_LANGUAGE = re.compile(r"(?i)txt|sgml?")  # what else may end the name of parallel text
+_AFTER_LANGUAGE = re.compile(r"(?i)txt|sgml?|seed")  # besides a split, as in FLORES's eng_Latn.dev
+_SIDE = re.compile(r"-(src|ref)$")  # as in newstest2019-src.eng.txt and newstest2019-ref.deu.txt
 
 
 def corpora_among(files: Sequence[Path], place: Path, options: ReadOptions) -> Found:
@@ -55,7 +57,8 @@ def _parallel_texts(files: Sequence[Path], options: ReadOptions) -> Found:
         position = -2 if has_suffix else -1
         label, parts[position] = parts[position], "*"
         if options.wants(label) and not any(pair.is_named(label) for pair in options.pairs):
-            groups.setdefault(path.with_name(".".join(parts)), {})[label] = path
+            name = ".".join(_SIDE.sub("-*", part) for part in parts)
+            groups.setdefault(path.with_name(name), {})[label] = path
     found: Found = {}
     for pattern, group in groups.items():
         for pair in options.pairs:
@@ -66,7 +69,9 @@ def _parallel_texts(files: Sequence[Path], options: ReadOptions) -> Found:
 
 def _is_text(path: Path, suffix: str) -> bool:
     """Whether a file named like LANG.SUFFIX holds the sentences of that language."""
-    return is_sgml(path) if suffix.lower() == "xml" else bool(_AFTER_LANGUAGE.fullmatch(suffix))
+    if suffix.lower() == "xml":
+        return is_sgml(path)
+    return bool(_AFTER_LANGUAGE.fullmatch(suffix) or _SPLIT.match(suffix)) or has_text_field(path)
 
 
 def _format_of(path: Path) -> FileFormat | None:
@@ -107,17 +112,20 @@ def _probe(
 
 def _check_one_split(files: Sequence[Path], place: Path) -> None:
     """Joining them would train on the test set."""
-    splits: dict[str | None, Path] = {}
+    splits: dict[str | None, tuple[Path, str]] = {}  # the first file of each, and its word for it
     for path in files:
         if words := list(_SPLIT.finditer(str(_within(path, place)))):
-            splits.setdefault(words[-1].lastgroup, path)
+            splits.setdefault(words[-1].lastgroup, (path, words[-1][0]))
     if len(splits) > 1:
-        example = splits.get("train") or next(iter(splits.values()))
-        word = list(_SPLIT.finditer(str(_within(example, place))))[-1][0]
-        choice = example.with_name(f"*{word}*") if word in example.name else example.parent
+        firsts = [path for path, _ in splits.values()]
+        path, word = splits.get("train") or next(iter(splits.values()))
+        if word in str(_within(path, place).parent):
+            choice = path.parent
+        else:
+            choice = path.with_name(f"*{word}" if path.name.endswith(word) else f"*{word}*")
         raise DataError(
-            f"{place} has several splits: {listed(splits.values(), place)}. Choose one by its "
-            f"folder or by a pattern, like '{choice}'."
+            f"{place} has several splits: {listed(firsts, place)}. Choose one by its folder or by "
+            f"a pattern, like '{choice}'."
         )
 
 

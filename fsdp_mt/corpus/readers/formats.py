@@ -25,6 +25,7 @@ class FileFormat:
         str, ...
     ] = ()  # how its text begins, spaces aside, for a file with another suffix
     root: str | None = None  # the outermost element of a format in XML
+    has_fields: bool = False  # named ones in each record, so that a file may hold one language
     needs: tuple[str, str] | None = None  # a library that is optional, and the extra that has it
 
     def load_reader(self) -> Reader:
@@ -43,13 +44,18 @@ FORMATS = (
     _TSV,
     FileFormat("CSV", "tabular.tables:read_table", (".csv",)),
     FileFormat(
-        "JSON Lines", "tabular.jsonl:read_jsonl", (".jsonl", ".ndjson", ".json"), starts=('{"',)
+        "JSON Lines",
+        "tabular.jsonl:read_jsonl",
+        (".jsonl", ".ndjson", ".json"),
+        starts=('{"',),
+        has_fields=True,
     ),
     FileFormat(
         "Parquet",
         "tabular.parquet:read_parquet",
         (".parquet", ".pq"),
         starts=("PAR1\x15",),
+        has_fields=True,
         needs=("pyarrow", "parquet"),
     ),
     FileFormat(

@@ -1,4 +1,4 @@
-"""Parallel text: one file for each language, and one line or SGML segment for each pair."""
+"""Parallel text: one file for each language, and one line, segment or record for each pair."""
 
 import itertools
 import re
@@ -10,6 +10,7 @@ from fsdp_mt.corpus.compression import is_file, without_compression
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.listing import files_with_stem
+from fsdp_mt.corpus.readers.numbered_texts import has_text_field, pair_texts
 from fsdp_mt.corpus.text import read_lines
 from fsdp_mt.errors import DataError, OptionError
 
@@ -22,6 +23,8 @@ class ParallelText:
     files: tuple[Path, Path]  # source, target
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
+        if all(map(has_text_field, self.files)):
+            return pair_texts(self.files)
         if all(map(is_sgml, self.files)):
             from fsdp_mt.corpus.readers.sgml import pair_segments  # `doctor` must run without lxml
 

@@ -46,7 +46,8 @@ class RecordFile:
         wanted = tuple(self.options.pairs)
         for record in self.read(self.path, self.options):
             if found := _positions(self.path, record, self.pair, wanted):
-                source, target = self._text(record, found[0]), self._text(record, found[1])
+                source = text_at(self.path, record, found[0])
+                target = text_at(self.path, record, found[1])
                 if source or target:
                     yield source, target
             else:
@@ -57,24 +58,25 @@ class RecordFile:
                 f"{lacking:,}, the first in {in_words(first_lacking)}."
             )
 
-    def _text(self, record: Record, position: int) -> str:
-        """One value, as one line."""
-        place, labels, values = record
-        if position >= len(values):
-            problem = f"ends before its {labels[position]} cell. Is a separator missing?"
-        elif (value := values[position]) is None:
-            return ""
-        elif not isinstance(value, str):
-            problem = f"has a {type(value).__name__} for {labels[position]}, where text is needed."
-        elif len(value) > LONGEST_LINE:
-            problem = f"has text that is longer than the limit of {LONGEST_LINE:,} characters."
-        elif value.isprintable():
-            return value
-        elif bad := NOT_TEXT.search(value):  # JSON's escapes can spell these
-            problem = f"has U+{ord(bad[0]):04X} in its {labels[position]}, which is not text."
-        else:
-            return " ".join(filter(None, re.split(r"[\r\n]", value)))
-        raise error_at(self.path, place, problem)
+
+def text_at(path: Path, record: Record, position: int) -> str:
+    """One value, as one line."""
+    place, labels, values = record
+    if position >= len(values):
+        problem = f"ends before its {labels[position]} cell. Is a separator missing?"
+    elif (value := values[position]) is None:
+        return ""
+    elif not isinstance(value, str):
+        problem = f"has a {type(value).__name__} for {labels[position]}, where text is needed."
+    elif len(value) > LONGEST_LINE:
+        problem = f"has text that is longer than the limit of {LONGEST_LINE:,} characters."
+    elif value.isprintable():
+        return value
+    elif bad := NOT_TEXT.search(value):  # JSON's escapes can spell these
+        problem = f"has U+{ord(bad[0]):04X} in its {labels[position]}, which is not text."
+    else:
+        return " ".join(filter(None, re.split(r"[\r\n]", value)))
+    raise error_at(path, place, problem)
 
 
 def directions_in(path: Path, read: Reader, options: ReadOptions) -> tuple[set[Pair], list[str]]:
