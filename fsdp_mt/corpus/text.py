@@ -15,12 +15,12 @@ Place = int | str  # a line's number, or words like "row 3" for a file that has 
 
 LONGEST_LINE = 1_000_000  # characters
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, and the surrogates that stand for bad bytes
-
-_START_BYTES = 1 << 16
-_NOT_UNICODE = (
+NOT_UNICODE = (
     "is not UTF-8 text, nor UTF-16 with a byte-order mark. Convert the file to UTF-8, for example "
     "with iconv, or unpack it if it is an archive."
 )
+
+_START_BYTES = 1 << 16
 _TOO_LONG = (
     f"is longer than the limit of {LONGEST_LINE:,} characters. Put one sentence on each line."
 )
@@ -54,6 +54,15 @@ def start_of(path: Path) -> str:
     return start.decode(marked_encoding(start) or "utf-8", "ignore").lstrip("\ufeff")
 
 
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    """For a format whose lines have no limit. Bad bytes of UTF-8 are read as surrogates."""
+    with open_bytes(path) as file:
+        source = _Previewed(file)
+        marked = marked_encoding(source.start)
+        yield io.TextIOWrapper(io.BufferedReader(source), marked or "utf-8", _errors(marked))
+
+
 def read_lines(path: Path, charset: str | None = None) -> Iterator[str]:
     """The lines of a plain or compressed file, which may have declared its `charset`."""
     with open_bytes(path) as file:
@@ -71,14 +80,12 @@ def decode_lines(stream: io.BufferedIOBase, name: str, charset: str | None = Non
     if not source.start:
         return
     marked = marked_encoding(source.start)
-    encoding, bad_bytes = marked or "utf-8", _NOT_UNICODE
+    encoding, bad_bytes = marked or "utf-8", NOT_UNICODE
     if charset and not marked:
         encoding, bad_bytes = charset, f"is not in {charset}, the charset that the file declares."
         _check_charset(charset, name)
-    # Bad bytes become surrogates, so that they are refused in their own line.
-    errors = "surrogatepass" if marked in ("utf-16", "utf-32") else "surrogateescape"
     newline = None if _ends_lines_with_cr(source.start.decode(encoding, "ignore")) else "\n"
-    text = io.TextIOWrapper(io.BufferedReader(source), encoding, errors, newline)
+    text = io.TextIOWrapper(io.BufferedReader(source), encoding, _errors(marked), newline)
 
     number = 0
     try:
@@ -95,6 +102,11 @@ def decode_lines(stream: io.BufferedIOBase, name: str, charset: str | None = Non
     except UnicodeDecodeError as error:  # a character that is cut short, or beyond Unicode
         before = error.object[: error.start].decode(error.encoding, "ignore")
         raise error_at(name, number + 1 + before.count(newline or "\r"), bad_bytes) from None
+
+
+def _errors(marked: str | None) -> str:
+    """Bad bytes become surrogates, so that they are refused in their own line."""
+    return "surrogatepass" if marked in ("utf-16", "utf-32") else "surrogateescape"
 
 
 def _check_charset(charset: str, name: str) -> None:

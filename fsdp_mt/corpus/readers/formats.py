@@ -44,10 +44,10 @@ FORMATS = (
     _TSV,
     FileFormat("CSV", "tabular.tables:read_table", (".csv",)),
     FileFormat(
-        "JSON Lines",
-        "tabular.jsonl:read_jsonl",
+        "JSON",
+        "tabular.json_documents:read_json",
         (".jsonl", ".ndjson", ".json"),
-        starts=('{"',),
+        starts=('{"', '[{"'),
         has_fields=True,
     ),
     FileFormat(

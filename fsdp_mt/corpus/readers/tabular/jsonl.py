@@ -12,8 +12,7 @@ from fsdp_mt.corpus.readers.tabular.translation_field import labelled_texts
 from fsdp_mt.corpus.text import error_at, read_lines
 
 DEEPEST = 100
-
-_TOO_DEEP = f"is nested deeper than the limit of {DEEPEST} levels."
+TOO_DEEP = f"is nested deeper than the limit of {DEEPEST} levels."
 
 
 def read_jsonl(path: Path, options: ReadOptions) -> Iterator[Record]:
@@ -31,14 +30,14 @@ def _parse(line: str) -> dict[str, Any]:
     try:
         record = _DECODER.decode(line)
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise ValueError(
             f"is not valid JSON, in column {error.colno}: {error.msg.removesuffix(' at')}. "
             "JSON Lines has one whole object on each line."
         ) from None
     if line.count("{") + line.count("[") > DEEPEST and _depth(record) > DEEPEST:
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     if not isinstance(record, dict):
         raise ValueError("is not a JSON object. JSON Lines has one object on each line.")
     return record
@@ -52,7 +51,7 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(items)
     if len(record) < len(items):
         seen: set[str] = set()
@@ -65,7 +64,7 @@ def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # A sentence like 3.10 may have been saved as a number, and pandas writes NaN for a missing one.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_without_repeats,
+    object_pairs_hook=without_repeats,
     parse_int=str,
     parse_float=str,
     parse_constant=lambda _: None,
