@@ -132,7 +132,7 @@ def _reported(path: Path, errors: tuple[type[Exception], ...]) -> Iterator[None]
     try:
         yield
     except errors as error:
-        cause = getattr(error, "strerror", None) or str(error) or "it is cut short"
+        cause = getattr(error, "strerror", None) or str(error)[:200] or "it is cut short"
         raise DataError(f"Can't read {path}: {cause}.") from error
 
 

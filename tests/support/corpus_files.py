@@ -1,6 +1,7 @@
 """Made-up sentence pairs, and files that hold them."""
 
 import io
+import re
 import tarfile
 import zipfile
 
@@ -31,6 +32,13 @@ def sentence(rng):
         "語",
         "🙂",
         "word",
+        "\u200c",
+        "e\u0301",
+        "שלום",
+        "%s {0}",
+        "&amp;",
+        "]>",
+        "'#|=",
     ]
     start, end = (rng.choice(['"', "word", "語"]) for _ in range(2))
     return f"{start}{''.join(rng.choices(bits, k=rng.randint(0, 6)))}x{end}"
@@ -77,7 +85,11 @@ def workbook(hidden=(), **sheets):
         for row in rows:
             sheet.append(list(row))
     book.save(buffer)
-    return buffer.getvalue()
+    parts = unzipped(buffer.getvalue())  # without the time of saving, so that a seed repeats
+    parts["docProps/core.xml"] = re.sub(
+        rb">\d{4}-[^<]*", b">2020-01-01T00:00:00Z", parts["docProps/core.xml"]
+    )
+    return zipped(parts)
 
 
 def unzipped(content):
