@@ -63,6 +63,12 @@ def without_compression(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in OPENERS else path
 
 
+def without_packing(path: Path) -> Path:
+    """Without an archive's suffix too."""
+    bare = without_compression(path)
+    return bare.with_suffix("") if has_archive_suffix(path) else bare
+
+
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     """The unpacked content. A file that is cut short or damaged raises a DataError when read."""

@@ -12,6 +12,7 @@ from fsdp_mt.corpus.compression import (
     without_compression,
 )
 from fsdp_mt.corpus.readers.formats import format_by_suffix
+from fsdp_mt.errors import DataError
 
 _HIDDEN = (".", "_", "~$")  # as in .git, __MACOSX, Spark's _SUCCESS and Excel's lock files
 _NOTICE = re.compile(r"(?i)(readme|licen[cs]e|copying|citation|changelog)(?![a-z])")
@@ -34,6 +35,18 @@ def files_at(place: Path) -> list[Path] | None:
         and not any(part.startswith(_HIDDEN) for part in path.relative_to(root).parts)
     }
     return sorted(chosen.values(), key=_in_counting_order)
+
+
+def only_file(path: Path) -> Path:
+    """The file itself. An archive stands for its one file, as if that were only compressed."""
+    if not is_archive(path):
+        return path
+    if len(files := files_at(path) or []) != 1:
+        example = f", like {files[0]}" if files else ""
+        raise DataError(
+            f"{path} holds {len(files):,} files, where one is needed. Name one{example}."
+        )
+    return files[0]
 
 
 def files_with_stem(stem: Path) -> list[Path]:

@@ -18,6 +18,10 @@ def has_text_field(path: Path) -> bool:
     return first is not None and "text" in first[1]
 
 
+def read_texts(path: Path) -> Iterator[str]:
+    return (_text(path, record) for record in _records(path))
+
+
 def pair_texts(files: tuple[Path, Path]) -> Iterator[tuple[str, str]]:
     """Record by record. Their ids, if they have any, must agree."""
     for source, target in itertools.zip_longest(*map(_records, files)):

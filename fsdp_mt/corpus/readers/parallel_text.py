@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdp_mt.corpus.compression import is_file, without_compression
+from fsdp_mt.corpus.compression import is_file, without_packing
 from fsdp_mt.corpus.languages import AmbiguousLabels, find_pair
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.listing import files_with_stem
-from fsdp_mt.corpus.readers.numbered_texts import has_text_field, pair_texts
-from fsdp_mt.corpus.text import read_lines
+from fsdp_mt.corpus.readers.listing import files_with_stem, only_file
+from fsdp_mt.corpus.readers.numbered_texts import has_text_field, pair_texts, read_texts
+from fsdp_mt.corpus.text import read_lines, start_of
 from fsdp_mt.errors import DataError, OptionError
 
 _SGML_WITHIN = 20  # lines
@@ -50,11 +50,13 @@ class ParallelText:
 
 def is_sgml(path: Path) -> bool:
     """By its content, because these files are also called NAME.xml, or just NAME.en."""
-    start = "\n".join(itertools.islice(read_lines(path), _SGML_WITHIN)).lstrip()
+    start = "\n".join(re.split(r"\r\n?|\n", start_of(path))[:_SGML_WITHIN]).lstrip()
     return start.startswith("<") and _SGML_TAG.search(start) is not None
 
 
 def _sentences(path: Path) -> Iterator[str]:
+    if has_text_field(path):
+        return read_texts(path)
     if not is_sgml(path):
         return read_lines(path)
     from fsdp_mt.corpus.readers.sgml import read_segments
@@ -85,7 +87,7 @@ def among_files(
     except AmbiguousLabels as error:
         raise DataError(f"{place} {error}") from None
     paths = list(files.values())
-    return ParallelText((paths[found[0]], paths[found[1]])) if found else None
+    return ParallelText((only_file(paths[found[0]]), only_file(paths[found[1]]))) if found else None
 
 
 def at_prefix(prefix: Path, pair: Pair, wanted: Sequence[Pair]) -> ParallelText | None:
@@ -96,7 +98,7 @@ def at_prefix(prefix: Path, pair: Pair, wanted: Sequence[Pair]) -> ParallelText 
     for stem in (f"{prefix}.{pair}", f"{prefix}.{pair.reversed()}", str(prefix)):
         # In reverse order, so that a plain file wins over its compressed copy.
         paths = sorted(files_with_stem(Path(stem)), reverse=True)
-        files = {str(without_compression(path))[len(stem) + 1 :]: path for path in paths}
+        files = {str(without_packing(path))[len(stem) + 1 :]: path for path in paths}
         files = {label: path for label, path in files.items() if not pair.is_named(label)}
         if corpus := among_files(files, pair, wanted, f"The prefix {stem}"):
             return corpus

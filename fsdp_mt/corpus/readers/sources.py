@@ -112,7 +112,8 @@ def _needed_files(prefix: Path, pair: Pair) -> str:
     return (
         f"It needs the files {prefix}.{source} and {prefix}.{target}, or {prefix}.{pair}.{source} "
         f"and {prefix}.{pair}.{target}, plain or compressed. Give files with other names as "
-        f"{source}=FILE,{target}=FILE, or one {format_names()} file."
+        f"{source}=FILE,{target}=FILE, a folder or an archive, or one "
+        f"{format_names()} file."
     )
 
 

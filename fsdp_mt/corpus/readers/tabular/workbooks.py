@@ -11,6 +11,7 @@ from fsdp_mt.corpus.readers.tabular.cells import Row
 from fsdp_mt.corpus.readers.tabular.sheet_cells import ErrorValue, Uncalculated, Workbook
 from fsdp_mt.corpus.readers.tabular.tables import SAMPLE_ROWS, find_header, label_columns
 from fsdp_mt.corpus.text import error_at
+from fsdp_mt.errors import DataError
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Iterator[Record]:
@@ -33,6 +34,8 @@ def _tables(book: Workbook, path: Path, options: ReadOptions) -> list[str]:
             if find_header(sample, _sheet_path(path, title), options) is not None:
                 headed.append(title)
     chosen = headed or wide
+    if filled and not chosen:
+        raise DataError(f"No sheet of {path} has two columns. Each language needs one.")
     if others := [title for title in filled if title not in chosen]:
         lack = "no header that names their languages" if headed else "only one column"
         options.warn(f"Sheets of {path} with {lack} are left out: {', '.join(others)}.")

@@ -44,6 +44,11 @@ def test_files_are_paired_by_their_languages(english, german, write, preview, ca
     assert caplog.text == ""
 
 
+def test_records_may_be_beside_plain_text(preview):
+    files = {"a.jsonl": json_lines(ENGLISH), "b.txt": lines(GERMAN)}
+    assert preview(files, path="en=a.jsonl,de=b.txt") == PAIRS
+
+
 def test_one_split_of_the_whole_download_is_chosen(preview):
     files = {"./flores/metadata_dev.tsv": "URL\ttopic\n"}
     for split, end in [("dev", 1), ("devtest", 2)]:

@@ -81,6 +81,21 @@ def test_an_archive_is_known_by_its_content(preview):
     assert preview({"download": gzip.compress(tarred(MOSES))}) == PAIRS
 
 
+def test_each_language_may_have_an_archive_of_its_own(preview):
+    files = {
+        "c.en.zip": zipped({"a.txt": ENGLISH, "README": ""}),
+        "c.de.tar": tarred({"b": GERMAN}),
+    }
+    assert preview(files, path="c") == preview({}, path="en=c.en.zip,de=c.de.tar") == PAIRS
+    with pytest.raises(SystemExit, match=r"holds 2 files.* like m\.zip/Toy\.de-en\.de"):
+        preview({"m.zip": zipped(MOSES)}, path="en=c.en.zip,de=m.zip")
+
+
+def test_a_side_file_need_not_be_unicode(preview):
+    files = {**MOSES, "Toy.de-en.xml": "<cesAlign from='Tür'/>".encode("latin-1")}
+    assert preview({"c.zip": zipped(files)}) == PAIRS
+
+
 def test_links_in_an_archive_are_not_followed(preview, tmp_path):
     link = tarfile.TarInfo("link.tmx")
     link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "outside.tmx")

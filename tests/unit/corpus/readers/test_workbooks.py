@@ -99,6 +99,7 @@ def test_a_formula_gives_its_saved_result(preview):
 BROKEN = {
     "Row 2 of sheet 'A' of c.xlsx has the formula =A2, but not": workbook(A=[HEADER, ("a", "=A2")]),
     r"Line 1 of c.xlsx\[A\] is no header": workbook(A=[("a", "b", "c")]),
+    "No sheet of c.xlsx has two columns": workbook(A=[["de"], ["Hallo"]]),
     "cut short, has a password, or": PLAIN[:-40],
     "as an Excel workbook: mismatched tag": with_row("<c>"),
     "sheet1.xml has a DOCTYPE": edited("<worksheet", '<!DOCTYPE w [<!ENTITY e "x">]><worksheet'),
