@@ -5,7 +5,12 @@ from pathlib import Path
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-EXTRAS = {"ctranslate2": ["ctranslate2>=4.5"], "hf": ["transformers>=5.6.2"]}
+EXTRAS = {
+    "ctranslate2": ["ctranslate2>=4.5"],
+    "hf": ["transformers>=5.6.2"],
+    "parquet": ["pyarrow>=17"],
+    "xlsx": ["openpyxl>=3.1"],
+}
 ALL_EXTRAS = [requirement for extra in EXTRAS.values() for requirement in extra]
 
 
@@ -37,6 +42,7 @@ setup(
         "backports.zstd>=1.0",
         "fairscale==0.4.13",
         "fairseq==0.12.2",
+        "ijson>=3.3",
         "lxml>=5",
         "numpy>=1.24",
         "packaging>=23",
