@@ -16,7 +16,9 @@ from fsdp_mt.errors import DataError
 
 _HIDDEN = (".", "_", "~$")  # as in .git, __MACOSX, Spark's _SUCCESS and Excel's lock files
 _NOTICE = re.compile(r"(?i)(readme|licen[cs]e|copying|citation|changelog)(?![a-z])")
-_METADATA = re.compile(r"(?i)(metadata(_\w+)?|dataset_(infos?|dict))\.(tsv|csv|json)")
+_METADATA = re.compile(  # of FLORES and Hugging Face, and vocabularies that look like parallel text
+    r"(?i)(metadata(_\w+)?|dataset_(infos?|dict))\.(tsv|csv|json)|dict\.[\w-]+\.txt|vocab\.[\w.-]+"
+)
 
 
 def files_at(place: Path) -> list[Path] | None:

@@ -28,6 +28,8 @@ LAYOUTS = {
         "Toy.de-en.ids": "a\tb\n",
         "Toy.de-en.xml": "<?xml version='1.0'?><cesAlign/>",
     },
+    "vocabularies": MOSES
+    | dict.fromkeys(["dict.en.txt", "dict.de.txt", "vocab.en", "vocab.de"], "a 1"),
     "other pairs": {**MOSES, "Toy.en-fr.en": "Yes\n", "Toy.en-fr.fr": "Oui\n"},
     "tables about it": {**MOSES, "counts.csv": "pairs,2\n", "notes.tsv": "a\tb\tc\n"},
     "nested": {"./v1/a/c.en.txt": ENGLISH, "./v1/a/c.de.txt.gz": gzip.compress(GERMAN.encode())},
