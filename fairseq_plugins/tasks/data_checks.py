@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
-from fsdp_mt.corpus.folder import binarized_pairs
+from fsdp_mt.corpus.folder import binarized_pairs, data_folders
 from fsdp_mt.corpus.integrity import FolderCheck
 from fsdp_mt.corpus.pairs import Pair
 
@@ -57,17 +57,16 @@ def data_problems(cfg: DictConfig) -> list[str]:
         return []
     extra = mapping_of(cfg.task, "extra_data")
     extra_pairs = {k: v for k, v in mapping_of(cfg.task, "extra_lang_pairs").items() if k in extra}
-    paths = [path for each in (data, *map(extra.get, extra_pairs)) for path in _paths(each)]
-    if not paths or not all(path.is_dir() for path in paths):
+    if absent := [each for one in (data, *map(extra.get, extra_pairs)) for each in _no_folder(one)]:
         # The stock bilingual task may name a remote folder, for iopath to open.
-        return [_no_folder(paths)] if is_multilingual else []
+        return absent[:1] if is_multilingual or os.path.isdir(str(data)) else []
 
     check_of = functools.cache(FolderCheck)
-    folders, train = [check_of(path) for path in _paths(data)], cfg.dataset.train_subset
+    folders, train = [check_of(path) for path in data_folders(data)], cfg.dataset.train_subset
     directions = _directions(cfg.task)
     uses = [_Use(folders, train, directions, has_parts=True)]
     uses += [
-        _Use([check_of(path) for path in _paths(extra[kind])], train, names_of(pairs), True)
+        _Use([check_of(path) for path in data_folders(extra[kind])], train, names_of(pairs), True)
         for kind, pairs in extra_pairs.items()
     ]
     uses += [
@@ -86,15 +85,19 @@ def data_problems(cfg: DictConfig) -> list[str]:
     return problems
 
 
-def _paths(data: Any) -> list[Path]:
-    return [Path(folder) for folder in str(data).split(os.pathsep)] if data else []
-
-
-def _no_folder(paths: Sequence[Path]) -> str:
-    if not paths:
-        return "No data folder is given. Add task.data=DIR, with a folder from `fsdp-mt prepare`."
-    missing = next(path for path in paths if not path.is_dir())
-    return f"The data folder {missing} does not exist. Make it with `fsdp-mt prepare`."
+def _no_folder(data: Any) -> Iterator[str]:
+    folders = data_folders(data)
+    if not folders:
+        yield "No data folder is given. Add task.data=DIR, with a folder from `fsdp-mt prepare`."
+    remedy = "Make it with `fsdp-mt prepare`."
+    if len(folders) > 1:
+        remedy = (
+            f"A colon separates folders, so {data} names {len(folders)}. If the colon is part of "
+            "a folder's name, rename the folder or link to it."
+        )
+    for folder in folders:
+        if not folder.is_dir():
+            yield f"The data folder {folder} does not exist. {remedy}"
 
 
 def _directions(task: Any) -> list[str]:

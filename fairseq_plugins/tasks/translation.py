@@ -34,7 +34,7 @@ from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.source_eos import EosKeepingManager
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN, unsampled_training_set
-from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs
+from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs, data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
@@ -89,11 +89,11 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             if checkpoint.carries_vocabulary:
                 named = args.fixed_dictionary or args.source_dict
                 task = cls.from_state(args, checkpoint.task_state)
-                task.check_data(Path(args.data.split(os.pathsep)[0]), named)
+                task.check_data(data_folders(args.data)[0], named)
                 return task
             adopt(args, checkpoint.language_settings)
 
-        folders = [Path(folder) for folder in args.data.split(os.pathsep)]
+        folders = data_folders(args.data)
         if args.lang_pairs is None:
             found = {
                 pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)

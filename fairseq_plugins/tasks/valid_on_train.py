@@ -4,13 +4,13 @@ fairseq keeps one dataset for each name, and validation would turn training's ba
 epoch. So this subset gets a name and a dataset of its own.
 """
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig
 
 from fairseq_plugins.config.nodes import get_option
+from fsdp_mt.corpus.folder import data_folders
 
 VALID_ON_TRAIN = "valid_on_train"
 
@@ -26,7 +26,7 @@ def training_subset_problems(cfg: DictConfig) -> Iterator[str]:
         )
     # The stock task can load a split twice only if it has several folders.
     loads_twice = name == "translation_multi_simple_epoch" and not cfg.dataset.combine_valid_subsets
-    if loads_twice and os.pathsep not in get_option(cfg.task, "data"):
+    if loads_twice and len(data_folders(get_option(cfg.task, "data"))) < 2:
         yield f"{name} can't load --valid-subset {train}. Use --task fsdp_translation."
 
 

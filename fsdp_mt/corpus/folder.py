@@ -1,6 +1,7 @@
 """The files of a data folder."""
 
 import json
+import os
 from pathlib import Path
 
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
@@ -10,6 +11,11 @@ FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
 REPORT = "report.json"
 SUBWORD_MODEL = "spm.model"
+
+
+def data_folders(data: object) -> list[Path]:
+    """The folders that a task's `data` joins with colons. The first has the dictionaries."""
+    return [Path(folder) for folder in str(data).split(os.pathsep)] if data else []
 
 
 def binarized_pairs(folder: Path, split: str) -> set[Pair]:

@@ -201,3 +201,10 @@ def test_the_folders_that_have_a_direction_must_come_first(data, tmp_path):
         OptionError, match=f"{fewer} has no train data for en-fr, though {data} has"
     ):
         check(f"{data}:{fewer}:{data}")
+
+
+@pytest.mark.parametrize("task", ["fsdp_translation", "translation"])
+def test_a_colon_in_a_folders_name_is_explained(task, data, tmp_path):
+    (tmp_path / "run_12:30").symlink_to(data)
+    with pytest.raises(OptionError, match=r"run_12 does not exist\. A colon separates folders"):
+        check(tmp_path / "run_12:30", task=task)
