@@ -1,7 +1,6 @@
 """A run that finetunes keeps the model's language tokens and ids. What is new comes after them."""
 
 import logging
-import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
 from fairseq_plugins.config.nodes import as_dict, flag
 from fairseq_plugins.finetuning.base_model import BaseModel
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
-from fsdp_mt.corpus.folder import binarized_pairs
+from fsdp_mt.corpus.folder import binarized_pairs, data_folders
 from fsdp_mt.corpus.languages import new_languages
 from fsdp_mt.errors import DataError
 
@@ -53,7 +52,7 @@ def take_languages(task: DictConfig, base: BaseModel) -> bool:
                 logger.warning("%s is %s, but the model has %s.", flag(name), now, then)
 
         args = to_stock_args(merge_with_parent(FsdpTranslationConfig(), task))
-        folders = [Path(folder) for folder in args.data.split(os.pathsep)]
+        folders = data_folders(args.data)
         found = {pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)}
         pairs = args.lang_pairs or sorted(map(str, found))
         if not pairs:

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.config.checks import policy_problems, step_problems
 from fairseq_plugins.config.modes import compute_dtype, fsdp_options, is_sharded
 from fairseq_plugins.config.nodes import as_dict
+from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.devices import multiplies_natively
 from fsdp_mt.errors import OptionError
 from fsdp_mt.planning.run_description import Model, Settings, Stack
@@ -43,8 +44,9 @@ def describe_model(options: dict[str, Any], vocabulary: int | None, task: dict[s
 def _dictionaries(task: dict[str, Any], option: str) -> tuple[Path, ...]:
     """fairseq loads one for each language, unless an option names one for all."""
     named = task.get("fixed_dictionary") or task.get(option)
-    folder = Path(str(task.get("data")).split(os.pathsep)[0])
-    paths = [Path(named)] if named else folder.glob("dict.*.txt")
+    folders = data_folders(task.get("data"))
+    own = folders[0].glob("dict.*.txt") if folders else ()
+    paths = [Path(named)] if named else own
     return tuple(path for path in paths if path.is_file())
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fairseq.data import Dictionary
 
 from fairseq_plugins.checkpoints.reading import find_checkpoint
-from fsdp_mt.corpus.folder import binarized_pairs
+from fsdp_mt.corpus.folder import binarized_pairs, data_folders
 from fsdp_mt.errors import CheckpointError, DataError
 from fsdp_mt.interop.foreign_files import lfs_pointer
 
@@ -33,7 +33,7 @@ def find_stock_checkpoint(source: Path) -> Path:
 def places(checkpoint: Path, task: dict[str, Any]) -> list[Path]:
     """The checkpoint's folder, then that of its training data."""
     data = task.get("data")
-    folders = [Path(data.split(os.pathsep)[0])] if data and isinstance(data, str) else []
+    folders = data_folders(data)[:1] if isinstance(data, str) else []
     return [checkpoint.parent, *filter(os.path.isdir, folders)]
 
 

@@ -1,10 +1,8 @@
 """`--eval-bleu`: BLEU and chrF of each direction, with the decoding shared among the ranks."""
 
 import logging
-import os
 import statistics
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +14,7 @@ from fairseq_plugins.inference.decoding import BATCH_TOKENS, DecodingJob, Found
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.trainer import Trainer
+from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.distributed import collectives
 from fsdp_mt.errors import DataError, OptionError
@@ -113,7 +112,7 @@ class ValidationScores(Callback):
 
 
 def _directions(task: FsdpTranslationTask, subset: str, model: Any) -> Iterator[_Direction]:
-    folder, search = Path(task.args.data.split(os.pathsep)[0]), task.args.eval_bleu_args
+    folder, search = data_folders(task.args.data)[0], task.args.eval_bleu_args
     pairs, texts = parse_pairs(",".join(task.lang_pairs)), find_references(folder, subset)
     if missing := [str(pair) for pair in pairs if pair not in texts]:
         raise DataError(
