@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from fairseq import utils
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.data import Dictionary
@@ -17,6 +19,7 @@ from fairseq_plugins.criterions.fused_cross_entropy import (
     FusedLabelSmoothedCrossEntropy,
 )
 from fairseq_plugins.data.tagged import TaggedDataset
+from fsdp_mt.distributed.collectives import all_gather_objects
 
 _STOCK_CRITERIONS = (CrossEntropyCriterion, LabelSmoothedCrossEntropyCriterion)
 
@@ -37,6 +40,7 @@ class DirectionLog:
     def __init__(self, names: Sequence[str], criterion: Any, dictionary: Dictionary) -> None:
         self._names = list(names)
         self._pad = dictionary.pad()
+        self._kept: list[dict[str, Any]] = []
         self._has_losses = reports_losses(criterion)
         if type(criterion) in _STOCK_CRITERIONS:
             criterion.compute_loss = functools.partial(_by_token, criterion.compute_loss)
@@ -59,6 +63,18 @@ class DirectionLog:
         loss, size, log = step(sample | untagged)
         sums = rows.new_zeros(len(self._names), 3).index_add_(0, ids // _IDS_PER_DIRECTION, rows)
         return loss, size, log | {"directions": sums}
+
+    def set_aside(self, log: dict[str, Any]) -> None:
+        """Take a step's sums out of its log, for a loop that would print them."""
+        self._kept.append({"directions": log.pop("directions")})
+
+    def log_what_was_set_aside(self) -> None:
+        """All ranks must call it."""
+        kept, self._kept = self._kept, []
+        if dist.is_initialized():
+            shares = all_gather_objects(utils.move_to_cpu(kept), dist.group.WORLD)
+            kept = [log for share in shares for log in share]
+        self.log(kept, with_shares=False)
 
     def log(self, logs: Sequence[dict[str, Any]], with_shares: bool) -> None:
         tables = [log["directions"] for log in logs if "directions" in log]

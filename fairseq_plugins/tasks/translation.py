@@ -22,16 +22,18 @@ from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleE
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
+from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKEN_SETTINGS
 from fairseq_plugins.config.nodes import flag, get_option
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
+from fairseq_plugins.tasks import stored_run
+from fairseq_plugins.tasks.data_manager import DataManager
 from fairseq_plugins.tasks.directions import DirectionLog
 from fairseq_plugins.tasks.generation_shard import GenerationShard
 from fairseq_plugins.tasks.language_settings import adopt
-from fairseq_plugins.tasks.source_eos import EosKeepingManager
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN, unsampled_training_set
 from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs, data_folders
@@ -63,10 +65,10 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
     ) -> None:
         super().__init__(args, langs, dicts, training)
-        if args.keep_source_eos:
-            self.data_manager = EosKeepingManager(
-                args, self.lang_pairs, langs, dicts, self.sampling_method
-            )
+        if args.keep_source_eos or any(tuple(s) not in _REVERSIBLE for s in args.langtoks.values()):
+            # fairseq would give the reverse direction the first one's language tokens too.
+            args.enable_reservsed_directions_shared_datasets = False
+        self.data_manager = DataManager(args, self.lang_pairs, langs, dicts, self.sampling_method)
 
     @classmethod
     def add_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -75,24 +77,39 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
     @classmethod
     def setup_task(cls, cfg: Any, trust: bool = False, **kwargs: Any) -> "FsdpTranslationTask":
         """With `trust`, the checkpoint that `--path` names may hold pickled objects."""
-        task = cls._from_args(to_stock_args(cfg), trust, **kwargs)
-        if task.args.path and isinstance(cfg, DictConfig):
-            task._shard = GenerationShard.read(get_option(root_of(cfg), "dataset"))
+        args = to_stock_args(cfg)
+        root = root_of(cfg) if isinstance(cfg, DictConfig) else None
+        if not args.path:
+            return cls._from_data(args, **kwargs)
+        checkpoint = open_checkpoint(args.path.split(os.pathsep)[0], None, trust)
+        if not checkpoint.carries_vocabulary:
+            adopt(args, checkpoint.language_settings)
+            task = cls._from_data(args, **kwargs)
+        elif root is not None and stored_run.is_stored_config(root, checkpoint):
+            return cls._for_validation(args, root, checkpoint)
+        else:
+            named = _named_dictionaries(args)
+            task = cls.from_state(args, checkpoint.task_state)
+            task._check_data(named)
+        task._shard = GenerationShard.read(get_option(root, "dataset"))
         return task
 
     @classmethod
-    def _from_args(
-        cls, args: argparse.Namespace, trust: bool, **kwargs: Any
+    def _for_validation(
+        cls, args: argparse.Namespace, cfg: DictConfig, checkpoint: Checkpoint
     ) -> "FsdpTranslationTask":
-        if args.path:  # fairseq-generate or fairseq-interactive
-            checkpoint = open_checkpoint(args.path.split(os.pathsep)[0], None, trust)
-            if checkpoint.carries_vocabulary:
-                named = args.fixed_dictionary or args.source_dict
-                task = cls.from_state(args, checkpoint.task_state)
-                task.check_data(data_folders(args.data)[0], named)
-                return task
-            adopt(args, checkpoint.language_settings)
+        stored_run.warn_of_unread_flags(cfg, checkpoint)
+        stored_run.forget_files_of_training(args, checkpoint)
+        pairs = stored_run.directions_to_validate(args, cfg.task, checkpoint)
+        if list(map(str, pairs)) != checkpoint.language_settings["lang_pairs"]:
+            args.extra_data = args.extra_lang_pairs = None
+        named = _named_dictionaries(args)
+        task = cls.from_state(args, checkpoint.task_state, pairs)
+        task._check_data(named)
+        return task
 
+    @classmethod
+    def _from_data(cls, args: argparse.Namespace, **kwargs: Any) -> "FsdpTranslationTask":
         folders = data_folders(args.data)
         if args.lang_pairs is None:
             found = {
@@ -119,21 +136,27 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             ) from error
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
             logger.warning("No token names the target language. Add --decoder-langtok.")
-        if args.keep_source_eos or any(tuple(s) not in _REVERSIBLE for s in args.langtoks.values()):
-            # fairseq would give the reverse direction the first one's language tokens too.
-            args.enable_reservsed_directions_shared_datasets = False
         if (folders[0] / SUBWORD_MODEL).is_file():
             task.subword_model = (folders[0] / SUBWORD_MODEL).read_bytes()
         return task
 
     @classmethod
-    def from_state(cls, args: argparse.Namespace, state: dict[str, Any]) -> "FsdpTranslationTask":
-        """A task that translates `args.source_lang` into `args.target_lang`, and reads no file."""
+    def from_state(
+        cls, args: argparse.Namespace, state: dict[str, Any], validated: Sequence[Pair] = ()
+    ) -> "FsdpTranslationTask":
+        """A task that translates `args.source_lang` into `args.target_lang`, and reads no file.
+
+        Args:
+            validated: directions whose loss it computes instead.
+        """
         settings = state["language_settings"]
         adopt(args, settings)
-        _check_languages((args.source_lang, args.target_lang), settings["langs"])
+        if validated:
+            args.lang_pairs = list(map(str, validated))
+        for pair in validated or [(args.source_lang, args.target_lang)]:
+            _check_languages(pair, settings["langs"])
         source, target = (_dictionary(state[f"{side}_symbols"]) for side in ("source", "target"))
-        task = cls._for_decoding(args, settings["langs"], source, target)
+        task = cls._with_dictionaries(args, settings["langs"], source, target, bool(validated))
         task.subword_model, task.hf_tokenizer = state["subword_model"], state.get("hf_tokenizer")
         return task
 
@@ -142,20 +165,32 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         _check_languages(pair, self.langs)
         args = copy.copy(self.args)
         args.source_lang, args.target_lang = pair
-        task = self._for_decoding(args, self.langs, self.source_dictionary, self.target_dictionary)
+        task = self._with_dictionaries(
+            args, self.langs, self.source_dictionary, self.target_dictionary
+        )
         task.subword_model, task.subwords = self.subword_model, self.subwords
         return task
 
     @classmethod
-    def _for_decoding(
-        cls, args: argparse.Namespace, langs: list[str], source: Dictionary, target: Dictionary
+    def _with_dictionaries(
+        cls,
+        args: argparse.Namespace,
+        langs: list[str],
+        source: Dictionary,
+        target: Dictionary,
+        training: bool = False,
     ) -> "FsdpTranslationTask":
         args.source_dict, args.target_dict = SRC_DICT_NAME, TGT_DICT_NAME
-        return cls(args, langs, {SRC_DICT_NAME: source, TGT_DICT_NAME: target}, training=False)
+        return cls(args, langs, {SRC_DICT_NAME: source, TGT_DICT_NAME: target}, training)
 
     @functools.cached_property
     def subwords(self) -> Subwords | None:
         return Subwords(self.subword_model) if self.subword_model else None
+
+    @property
+    def _only_validates(self) -> bool:
+        """As in `fairseq-validate`, which has no trainer. `training` means several directions."""
+        return self.training and bool(self.args.path)
 
     @property
     def directions(self) -> list[str]:
@@ -173,7 +208,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         return criterion
 
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
-        if split == VALID_ON_TRAIN:
+        if split == VALID_ON_TRAIN or (self._only_validates and split == self.args.train_subset):
             self.datasets[split] = unsampled_training_set(self.data_manager)
         else:
             super().load_dataset(split, *args, **kwargs)
@@ -216,7 +251,17 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         return self._counted(super().train_step, sample, *args, **kwargs)
 
     def valid_step(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._counted(super().valid_step, sample, *args, **kwargs)
+        if not sample:  # `fairseq-validate` has no dummy batch for a rank that has run out
+            return torch.zeros(()), 0, {}
+        loss, size, log = self._counted(super().valid_step, sample, *args, **kwargs)
+        if self._only_validates and self.direction_log:
+            self.direction_log.set_aside(log)
+        return loss, size, log
+
+    def reduce_metrics(self, *args: Any, **kwargs: Any) -> None:
+        super().reduce_metrics(*args, **kwargs)
+        if self._only_validates and self.direction_log:
+            self.direction_log.log_what_was_set_aside()
 
     def _counted(self, step: Callable[..., Any], sample: Any, *args: Any, **kwargs: Any) -> Any:
         if self.direction_log is None or "id" not in sample:
@@ -240,15 +285,23 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             )
         return tokens, lengths
 
-    def check_data(self, folder: Path, dictionary: str | None = None) -> None:
-        """Refuse binarized data whose numbers mean other words than the model's."""
-        path = Path(dictionary) if dictionary else folder / f"dict.{self.args.source_lang}.txt"
-        if dictionary or path.is_file():
-            symbols = Dictionary.load(str(path)).symbols
-            if symbols != self.source_dictionary.symbols[: len(symbols)]:
-                raise DataError(
-                    f"{path} is not the model's dictionary. Binarize the data with the model's."
-                )
+    def _check_data(self, named: Sequence[str | None]) -> None:
+        """Refuse binarized data whose numbers mean other words than the model's.
+
+        Args:
+            named: the dictionaries of the source and the target, where options name them.
+        """
+        folder = data_folders(self.args.data)[0]
+        languages = (self.source_langs, self.target_langs)
+        dictionaries = (self.source_dictionary, self.target_dictionary)
+        for name, side, own in zip(named, languages, dictionaries, strict=True):
+            usual = (folder / f"dict.{language}.txt" for language in sorted(set(side)))
+            for path in [Path(name)] if name else filter(Path.is_file, usual):
+                symbols = Dictionary.load(str(path)).symbols
+                if symbols != own.symbols[: len(symbols)]:
+                    raise DataError(
+                        f"{path} is not the model's dictionary. Binarize the data with the model's."
+                    )
 
     def state_dict(self) -> dict[str, Any]:
         settings = {name: getattr(self.args, name) for name in LANGUAGE_SETTINGS}
@@ -284,6 +337,10 @@ def inference_config(**options: Any) -> FsdpTranslationConfig:
     return FsdpTranslationConfig(
         seed=1, dataset_impl=None, train_subset="train", path=None, **options
     )
+
+
+def _named_dictionaries(args: argparse.Namespace) -> list[str | None]:
+    return [name or args.fixed_dictionary for name in (args.source_dict, args.target_dict)]
 
 
 def _check_languages(wanted: Iterable[str | None], known: list[str]) -> None:
