@@ -6,7 +6,6 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from fairseq.data.multilingual.multilingual_data_manager import (
 )
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks import register_task
-from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
@@ -29,9 +27,10 @@ from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKE
 from fairseq_plugins.config.nodes import flag, get_option
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
-from fairseq_plugins.tasks import stored_run
+from fairseq_plugins.tasks import dictionaries, stored_run
 from fairseq_plugins.tasks.data_manager import DataManager
 from fairseq_plugins.tasks.directions import DirectionLog
+from fairseq_plugins.tasks.generating.decoding_task import DecodingTask
 from fairseq_plugins.tasks.generation_shard import GenerationShard
 from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
@@ -48,16 +47,17 @@ _REVERSIBLE = ((None, None), ("src", "tgt"))
 
 
 @register_task("fsdp_translation", dataclass=FsdpTranslationConfig)
-class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
+class FsdpTranslationTask(DecodingTask):
     """fairseq's multilingual task, usable under Hydra, whose checkpoints work without the data.
 
     Its state holds the dictionaries, the subword model and the language settings.
     """
 
-    subword_model: bytes | None = None
     direction_log: DirectionLog | None = None  # once there is a criterion
     hf_tokenizer: str | None = None  # the class of the one that the model was imported with
     _earlier_directions: Sequence[str] = ()  # of the checkpoint that the run started from
+    _given: argparse.Namespace | None = None  # its options, while a checkpoint may yet define it
+    _lack_of_data: Exception | None = None  # which only such a checkpoint makes up for
     _logged_slow_collation = False
     _shard = GenerationShard()
 
@@ -79,8 +79,32 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         """With `trust`, the checkpoint that `--path` names may hold pickled objects."""
         args = to_stock_args(cfg)
         root = root_of(cfg) if isinstance(cfg, DictConfig) else None
-        if not args.path:
-            return cls._from_data(args, **kwargs)
+        if args.path:
+            task = cls._from_path(args, root, trust, **kwargs)
+        elif args.source_lang and args.target_lang:
+            task = cls._for_one_direction(args, **kwargs)
+        else:
+            task = cls._from_data(args, **kwargs)
+        task.root = root
+        return task
+
+    @classmethod
+    def _for_one_direction(cls, args: argparse.Namespace, **kwargs: Any) -> "FsdpTranslationTask":
+        """fairseq's `from_pretrained` shows a task its checkpoint only in `load_state_dict`."""
+        given = copy.deepcopy(args)
+        try:
+            task = cls._from_data(args, **kwargs)
+        except (DataError, OptionError, FileNotFoundError) as error:
+            args.lang_pairs, args.langtoks = [], {"main": (None, None)}
+            task = cls._with_dictionaries(args, [], Dictionary(), Dictionary())
+            task._lack_of_data = error
+        task._given = given
+        return task
+
+    @classmethod
+    def _from_path(
+        cls, args: argparse.Namespace, root: DictConfig | None, trust: bool, **kwargs: Any
+    ) -> "FsdpTranslationTask":
         checkpoint = open_checkpoint(args.path.split(os.pathsep)[0], None, trust)
         if not checkpoint.carries_vocabulary:
             adopt(args, checkpoint.language_settings)
@@ -88,9 +112,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         elif root is not None and stored_run.is_stored_config(root, checkpoint):
             return cls._for_validation(args, root, checkpoint)
         else:
-            named = _named_dictionaries(args)
+            named = dictionaries.named(args)
             task = cls.from_state(args, checkpoint.task_state)
-            task._check_data(named)
+            dictionaries.check_data(task, named)
         task._shard = GenerationShard.read(get_option(root, "dataset"))
         return task
 
@@ -103,9 +127,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         pairs = stored_run.directions_to_validate(args, cfg.task, checkpoint)
         if list(map(str, pairs)) != checkpoint.language_settings["lang_pairs"]:
             args.extra_data = args.extra_lang_pairs = None
-        named = _named_dictionaries(args)
+        named = dictionaries.named(args)
         task = cls.from_state(args, checkpoint.task_state, pairs)
-        task._check_data(named)
+        dictionaries.check_data(task, named)
         return task
 
     @classmethod
@@ -115,6 +139,11 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             found = {
                 pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)
             }
+            if not found and any(folders[0].glob("*.pt")):
+                raise DataError(
+                    f"{args.data} has a model, and no training data. To translate with it, give "
+                    "from_pretrained a source_lang and a target_lang."
+                )
             if not found:
                 raise DataError(
                     f"{args.data} has no training data. Make it with `fsdp-mt prepare`."
@@ -128,7 +157,7 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             str, (args.left_pad_source, args.left_pad_target)
         )
         try:
-            load = functools.partial(_load_dictionary, args.extra_symbols or ())
+            load = functools.partial(dictionaries.load, args.extra_symbols or ())
             task = cls(args, *MultilingualDatasetManager.prepare(load, args, **kwargs))
         except (AssertionError, ValueError) as error:
             raise OptionError(
@@ -155,7 +184,9 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             args.lang_pairs = list(map(str, validated))
         for pair in validated or [(args.source_lang, args.target_lang)]:
             _check_languages(pair, settings["langs"])
-        source, target = (_dictionary(state[f"{side}_symbols"]) for side in ("source", "target"))
+        source, target = (
+            dictionaries.of_symbols(state[f"{side}_symbols"]) for side in ("source", "target")
+        )
         task = cls._with_dictionaries(args, settings["langs"], source, target, bool(validated))
         task.subword_model, task.hf_tokenizer = state["subword_model"], state.get("hf_tokenizer")
         return task
@@ -183,10 +214,6 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         args.source_dict, args.target_dict = SRC_DICT_NAME, TGT_DICT_NAME
         return cls(args, langs, {SRC_DICT_NAME: source, TGT_DICT_NAME: target}, training)
 
-    @functools.cached_property
-    def subwords(self) -> Subwords | None:
-        return Subwords(self.subword_model) if self.subword_model else None
-
     @property
     def _only_validates(self) -> bool:
         """As in `fairseq-validate`, which has no trainer. `training` means several directions."""
@@ -199,6 +226,12 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         names = [*self.args.lang_pairs, *(name for names in extra for name in names.split(","))]
         return list(dict.fromkeys(name if "-" in name else f"{name}-{name}" for name in names))
 
+    def build_model(self, args: Any, from_checkpoint: bool = False) -> Any:
+        self._given = None
+        if self._lack_of_data:
+            raise self._lack_of_data
+        return super().build_model(args, from_checkpoint)
+
     def build_criterion(self, *args: Any, **kwargs: Any) -> Any:
         criterion = super().build_criterion(*args, **kwargs)
         if self.training:
@@ -208,6 +241,8 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
         return criterion
 
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
+        if self._lack_of_data:
+            raise self._lack_of_data
         if split == VALID_ON_TRAIN or (self._only_validates and split == self.args.train_subset):
             self.datasets[split] = unsampled_training_set(self.data_manager)
         else:
@@ -268,41 +303,6 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             return step(sample, *args, **kwargs)
         return self.direction_log.count(lambda batch: step(batch, *args, **kwargs), sample)
 
-    def build_dataset_for_inference(
-        self, src_tokens: list[torch.Tensor], src_lengths: Any, constraints: Any = None
-    ) -> Any:
-        if self.args.keep_source_eos:
-            src_tokens = [torch.cat([tokens, tokens[-1:]]) for tokens in src_tokens]
-            src_lengths = [len(tokens) for tokens in src_tokens]
-        return super().build_dataset_for_inference(src_tokens, src_lengths, constraints)
-
-    def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
-        tokens, lengths = super().get_interactive_tokens_and_lengths(lines, encode_fn)
-        if self.subwords and any(self.source_dictionary.unk() in line for line in tokens):
-            logger.warning(
-                "The input has words that are not the model's subwords. For raw text, add --bpe "
-                "sentencepiece --sentencepiece-model DATA/spm.model, or use `fsdp-mt translate`."
-            )
-        return tokens, lengths
-
-    def _check_data(self, named: Sequence[str | None]) -> None:
-        """Refuse binarized data whose numbers mean other words than the model's.
-
-        Args:
-            named: the dictionaries of the source and the target, where options name them.
-        """
-        folder = data_folders(self.args.data)[0]
-        languages = (self.source_langs, self.target_langs)
-        dictionaries = (self.source_dictionary, self.target_dictionary)
-        for name, side, own in zip(named, languages, dictionaries, strict=True):
-            usual = (folder / f"dict.{language}.txt" for language in sorted(set(side)))
-            for path in [Path(name)] if name else filter(Path.is_file, usual):
-                symbols = Dictionary.load(str(path)).symbols
-                if symbols != own.symbols[: len(symbols)]:
-                    raise DataError(
-                        f"{path} is not the model's dictionary. Binarize the data with the model's."
-                    )
-
     def state_dict(self) -> dict[str, Any]:
         settings = {name: getattr(self.args, name) for name in LANGUAGE_SETTINGS}
         return {
@@ -314,8 +314,20 @@ class FsdpTranslationTask(TranslationMultiSimpleEpochTask):
             "hf_tokenizer": self.hf_tokenizer,
         }
 
+    def _become(self, args: argparse.Namespace, state: dict[str, Any]) -> None:
+        """Take the vocabulary from a checkpoint that comes before the model is built."""
+        args.lang_dict = None
+        named = [
+            name if name and os.path.isfile(name) else None for name in dictionaries.named(args)
+        ]
+        vars(self).update(vars(self.from_state(args, state)), _given=None, _lack_of_data=None)
+        dictionaries.check_data(self, named)
+        self.hide_language_token()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Refuse weights that belong to another vocabulary, and keep what the data doesn't say."""
+        if self._given and "language_settings" in state_dict:
+            self._become(self._given, state_dict)
         if problems := list(vocabulary_differences(state_dict, self.state_dict())):
             raise CheckpointError(f"The checkpoint doesn't fit the data. {' '.join(problems)}")
         self.hf_tokenizer = state_dict.get("hf_tokenizer")
@@ -339,10 +351,6 @@ def inference_config(**options: Any) -> FsdpTranslationConfig:
     )
 
 
-def _named_dictionaries(args: argparse.Namespace) -> list[str | None]:
-    return [name or args.fixed_dictionary for name in (args.source_dict, args.target_dict)]
-
-
 def _check_languages(wanted: Iterable[str | None], known: list[str]) -> None:
     for language in wanted:
         if language not in known:
@@ -352,17 +360,3 @@ def _check_languages(wanted: Iterable[str | None], known: list[str]) -> None:
 
 def _marks_target(encoder_spec: str | None, decoder_spec: str | None) -> bool:
     return bool(decoder_spec) or (encoder_spec or "").startswith("tgt")
-
-
-def _load_dictionary(extra_symbols: Iterable[str], path: str) -> Dictionary:
-    dictionary = Dictionary.load(path)
-    for symbol in extra_symbols:
-        dictionary.add_symbol(symbol)
-    return dictionary
-
-
-def _dictionary(symbols: list[str]) -> Dictionary:
-    dictionary = Dictionary()
-    for symbol in symbols[dictionary.nspecial :]:
-        dictionary.add_symbol(symbol, overwrite=True)
-    return dictionary

@@ -1,0 +1,1 @@
+"""How the task decodes, in fairseq's commands and Python interface as well as in ours."""

@@ -1,0 +1,160 @@
+"""The part of `fsdp_translation` that decodes."""
+
+import copy
+import functools
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from fairseq import search
+from fairseq.data import Dictionary
+from fairseq.sequence_scorer import SequenceScorer
+from fairseq.tasks import FairseqTask
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
+
+from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.tasks.generating.given_targets import GivenTargets
+from fairseq_plugins.tasks.generating.searches import AfterLanguageToken
+from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.errors import OptionError
+
+logger = logging.getLogger(__name__)
+
+_CONSTRAINED = (search.PrefixConstrainedBeamSearch,)
+
+
+class DecodingTask(TranslationMultiSimpleEpochTask):
+    """fairseq's multilingual task, with all the arguments that other tasks decode with."""
+
+    subword_model: bytes | None = None
+    root: DictConfig | None = None  # the whole config, if fairseq has set the task up
+    _input_size = 0  # of the latest sentences that came from no file
+
+    @functools.cached_property
+    def subwords(self) -> Subwords | None:
+        return Subwords(self.subword_model) if self.subword_model else None
+
+    @property
+    def language_token(self) -> int | None:
+        """The one that the decoder gets, if any."""
+        spec = self.args.langtoks["main"][1] or None
+        return self.data_manager.get_decoder_langtok(self.args.target_lang, spec)
+
+    @property
+    def _first_token(self) -> int | None:
+        """The language token, if the model predicts it and doesn't just start from it."""
+        return None if self.args.lang_tok_replacing_bos_eos else self.language_token
+
+    def hide_language_token(self) -> None:
+        """For fairseq's Python interface, which makes its text with the dictionary alone."""
+        if self.language_token is not None and not self.args.keep_inference_langtok:
+            plain = self.target_dictionary
+            own = copy.copy(plain)
+            own.string = functools.partial(_string_without, self.language_token, plain)
+            self.dicts.update({key: own for key, each in self.dicts.items() if each is plain})
+
+    def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
+        tokens, lengths = super().get_interactive_tokens_and_lengths(lines, encode_fn)
+        self._warn_of_raw_text(
+            tokens, "add --bpe sentencepiece --sentencepiece-model DATA/spm.model"
+        )
+        return tokens, lengths
+
+    def _warn_of_raw_text(self, lines: Iterable[Tensor], remedy: str) -> None:
+        if self.subwords and any(self.source_dictionary.unk() in line for line in lines):
+            logger.warning(
+                "The input has words that are not the model's subwords. For raw text, %s, or use "
+                "`fsdp-mt translate`.",
+                remedy,
+            )
+
+    def build_dataset_for_inference(
+        self, src_tokens: list[Tensor], src_lengths: Any, constraints: Any = None
+    ) -> Any:
+        self._input_size = len(src_tokens)
+        if self.root is not None and not self.args.path:  # of `from_pretrained`
+            remedy = 'give from_pretrained bpe="sentencepiece" and its sentencepiece_model'
+            self._warn_of_raw_text(src_tokens, remedy)
+        if self.args.keep_source_eos:
+            src_tokens = [torch.cat([tokens, tokens[-1:]]) for tokens in src_tokens]
+        lengths = [len(tokens) for tokens in src_tokens]
+        return super().build_dataset_for_inference(src_tokens, lengths, constraints)
+
+    def build_generator(
+        self,
+        models: Sequence[Any],
+        args: Any,
+        seq_gen_cls: Any = None,
+        extra_gen_cls_kwargs: dict[str, Any] | None = None,
+        prefix_allowed_tokens_fn: Any = None,
+    ) -> Any:
+        if not (self.args.source_lang and self.args.target_lang):
+            raise OptionError(
+                "The model needs -s and -t, or in Python source_lang and target_lang. It knows "
+                f"{', '.join(self.langs)}."
+            )
+        extra = dict(extra_gen_cls_kwargs or {})
+        generator = FairseqTask.build_generator(
+            self, models, args, seq_gen_cls, extra, prefix_allowed_tokens_fn
+        )
+        if self.language_token is not None:
+            generator.symbols_to_strip_from_output |= {self.language_token}
+        if isinstance(generator, SequenceScorer):
+            return generator if self.datasets else GivenTargets(generator, self._targets(args))
+        if self._first_token is not None and isinstance(generator.search, _CONSTRAINED):
+            generator.search = AfterLanguageToken(
+                self.target_dictionary, generator.search, self._first_token
+            )
+        return generator
+
+    def _targets(self, args: Any) -> list[Tensor]:
+        """Those of `score(sources, targets=...)`, encoded as the sources are."""
+        lines = OmegaConf.to_container(args).get("targets") if OmegaConf.is_config(args) else None
+        if lines is None:
+            raise OptionError(
+                "There are no translations to score. In Python, call score(sources, targets=...). "
+                "For --score-reference, use fairseq-generate."
+            )
+        lines = [lines] if isinstance(lines, str) else lines
+        tokenizer, bpe = (get_option(self.root, name) for name in ("tokenizer", "bpe"))
+        for encoder in filter(None, (self.build_tokenizer(tokenizer), self.build_bpe(bpe))):
+            lines = list(map(encoder.encode, lines))
+        encode = functools.partial(self.target_dictionary.encode_line, add_if_not_exist=False)
+        return [encode(line).long() for line in lines]
+
+    @torch.no_grad()
+    def inference_step(
+        self,
+        generator: Any,
+        models: Sequence[Any],
+        sample: dict[str, Any],
+        prefix_tokens: Tensor | None = None,
+        constraints: Tensor | None = None,
+    ) -> Any:
+        if isinstance(generator, GivenTargets):
+            generator.check_count(self._input_size)
+        if (first := self._first_token) is not None:
+            source = sample["net_input"]["src_tokens"]
+            prefix_tokens = _starting_with(source.new_full((len(source), 1), first), prefix_tokens)
+        options = {"prefix_tokens": prefix_tokens, "constraints": constraints}
+        if self.args.lang_tok_replacing_bos_eos:
+            options["bos_token"] = self.language_token
+        return generator.generate(models, sample, **options)
+
+
+def _starting_with(column: Tensor, prefix: Tensor | None) -> Tensor:
+    """A prefix from the data has the language token already, and one from a program may not."""
+    if prefix is None:
+        return column
+    return prefix if torch.equal(prefix[:, :1], column) else torch.cat([column, prefix], dim=1)
+
+
+def _string_without(
+    token: int, dictionary: Dictionary, tokens: Any, *args: Any, **kwargs: Any
+) -> str:
+    if len(args) < 3:  # or else the caller has said by position what to leave out
+        kwargs["extra_symbols_to_ignore"] = {token, *(kwargs.get("extra_symbols_to_ignore") or ())}
+    return dictionary.string(tokens, *args, **kwargs)
