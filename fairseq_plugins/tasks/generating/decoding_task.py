@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from fairseq import search
-from fairseq.data import Dictionary
+from fairseq.data import Dictionary, LanguagePairDataset
 from fairseq.sequence_scorer import SequenceScorer
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
+from fairseq_plugins.adapters.generator_adapter import AligningGenerator
 from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.tasks.generating.constraints import check_constraints, check_search
 from fairseq_plugins.tasks.generating.given_targets import GivenTargets
 from fairseq_plugins.tasks.generating.searches import AfterLanguageToken
 from fsdp_mt.corpus.subwords import Subwords
@@ -23,7 +25,7 @@ from fsdp_mt.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
-_CONSTRAINED = (search.PrefixConstrainedBeamSearch,)
+_CONSTRAINED = (search.LexicallyConstrainedBeamSearch, search.PrefixConstrainedBeamSearch)
 
 
 class DecodingTask(TranslationMultiSimpleEpochTask):
@@ -81,7 +83,10 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         if self.args.keep_source_eos:
             src_tokens = [torch.cat([tokens, tokens[-1:]]) for tokens in src_tokens]
         lengths = [len(tokens) for tokens in src_tokens]
-        return super().build_dataset_for_inference(src_tokens, lengths, constraints)
+        dataset = super().build_dataset_for_inference(src_tokens, lengths)
+        pairs = dataset if isinstance(dataset, LanguagePairDataset) else dataset.dataset
+        pairs.constraints = constraints
+        return dataset
 
     def build_generator(
         self,
@@ -96,7 +101,10 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
                 "The model needs -s and -t, or in Python source_lang and target_lang. It knows "
                 f"{', '.join(self.langs)}."
             )
+        check_search(args, prefix_allowed_tokens_fn is not None)
         extra = dict(extra_gen_cls_kwargs or {})
+        if seq_gen_cls is None and (alignment := getattr(args, "print_alignment", None)):
+            seq_gen_cls, extra["print_alignment"] = AligningGenerator, alignment
         generator = FairseqTask.build_generator(
             self, models, args, seq_gen_cls, extra, prefix_allowed_tokens_fn
         )
@@ -104,6 +112,9 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
             generator.symbols_to_strip_from_output |= {self.language_token}
         if isinstance(generator, SequenceScorer):
             return generator if self.datasets else GivenTargets(generator, self._targets(args))
+        if isinstance(generator.search, search.LexicallyConstrainedBeamSearch):
+            # Or else fairseq fails if all that hold their phrases have ended before the limit.
+            generator.search.stop_on_max_len = True
         if self._first_token is not None and isinstance(generator.search, _CONSTRAINED):
             generator.search = AfterLanguageToken(
                 self.target_dictionary, generator.search, self._first_token
@@ -136,8 +147,9 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
     ) -> Any:
         if isinstance(generator, GivenTargets):
             generator.check_count(self._input_size)
-        if (first := self._first_token) is not None:
-            source = sample["net_input"]["src_tokens"]
+        source, first = sample["net_input"]["src_tokens"], self._first_token
+        check_constraints(generator, constraints, source.size(1), given=first is not None)
+        if first is not None:
             prefix_tokens = _starting_with(source.new_full((len(source), 1), first), prefix_tokens)
         options = {"prefix_tokens": prefix_tokens, "constraints": constraints}
         if self.args.lang_tok_replacing_bos_eos:

@@ -1,0 +1,57 @@
+"""Checks the phrases that `--constraints` makes a translation hold."""
+
+import logging
+from typing import Any
+
+from torch import Tensor
+
+from fsdp_mt.errors import OptionError
+
+logger = logging.getLogger(__name__)
+
+
+def check_constraints(generator: Any, packed: Tensor | None, width: int, given: int) -> None:
+    """Refuse those with which fairseq's search would end in a failed assertion.
+
+    Args:
+        packed: a row for each sentence, with its number of phrases, and then the phrases' tokens
+            with a zero after each phrase.
+        width: that of the batch's sources.
+        given: the number of tokens that each translation must start with.
+    """
+    is_constrained = getattr(getattr(generator, "search", None), "supports_constraints", False)
+    if packed is None:
+        if is_constrained:
+            raise OptionError(
+                "--constraints needs phrases, and binarized data has none. Give them to "
+                "fairseq-interactive, after tabs in each line."
+            )
+        return
+    if not is_constrained:
+        raise OptionError('Constraints need their search. Add constraints="ordered".')
+    phrases = packed[:, 1:]
+    needed = int(phrases.count_nonzero(dim=1).max()) + given
+    limit = min(int(generator.max_len_a * width + generator.max_len_b), generator.max_len - 1)
+    if needed > limit:
+        raise OptionError(
+            f"A sentence's constraints need {needed} tokens, but a translation may have only "
+            f"{limit}. Raise --max-len-b, or give fewer."
+        )
+    if phrases.eq(generator.unk).any():
+        logger.warning("A constraint has a word that the model lacks, and asks for <unk> instead.")
+
+
+def check_search(args: Any, has_allowed_tokens: bool) -> None:
+    """fairseq takes the first search that the options name, and drops the constraints."""
+    searches = {
+        "--sampling": getattr(args, "sampling", False),
+        "--diverse-beam-groups": getattr(args, "diverse_beam_groups", -1) > 0,
+        "--match-source-len": getattr(args, "match_source_len", False),
+        "--diversity-rate": getattr(args, "diversity_rate", -1) > -1,
+        "--score-reference": getattr(args, "score_reference", False),
+        "--constraints": getattr(args, "constraints", None),
+        "prefix_allowed_tokens_fn": has_allowed_tokens,
+    }
+    named = [name for name, is_on in searches.items() if is_on]
+    if len(named) > 1 and (searches["--constraints"] or has_allowed_tokens):
+        raise OptionError(f"{named[-1]} can't be combined with {named[0]}. Drop one of them.")
