@@ -14,6 +14,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.data.open_files import file_limit_problems
 from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
 from fsdp_mt.corpus.folder import binarized_pairs, data_folders
@@ -48,6 +49,17 @@ class _Use:
                 elif str(reverse) in self.directions and (split, reverse) not in folder.corpora:
                     yield folder, split, named, reverse
 
+    def count(self) -> int:
+        """The corpora that are loaded together, at most. Two directions may read the same files."""
+        found = (pair for each in self.folders for pair in binarized_pairs(each.folder, self.split))
+        wanted = set(self.directions or map(str, found))
+        counts: collections.Counter[FolderCheck] = collections.Counter()
+        for folder, split, named, direction in self.corpora():
+            reverse = direction.reversed()
+            serves_both = named == direction and (split, reverse) not in folder.corpora
+            counts[folder] += 1 + (serves_both and str(reverse) in wanted)
+        return max(counts.values(), default=0)
+
 
 def data_problems(cfg: DictConfig) -> list[str]:
     """A sentence on each. Tasks that may lay their files out otherwise are left alone."""
@@ -81,8 +93,20 @@ def data_problems(cfg: DictConfig) -> list[str]:
         rest = len(problems) - _MOST_PROBLEMS
         problems[_MOST_PROBLEMS:] = [f"The data has {rest} more. Run `fsdp-mt doctor --data DIR`."]
     if is_multilingual and not problems:
-        problems += [*_absent_directions(uses), *_gaps(uses)]
+        problems += [*_absent_directions(uses), *_gaps(uses), *_file_limit_problems(cfg, uses)]
     return problems
+
+
+def _file_limit_problems(cfg: DictConfig, uses: Sequence[_Use]) -> Iterator[str]:
+    train, subsets = cfg.dataset.train_subset, cfg.dataset.valid_subset.split(",")
+    corpora = sum(use.count() for use in uses)
+    if any(len(use.folders) > 1 for use in uses):  # an epoch's are loaded before the last's close
+        corpora += sum(use.count() for use in uses if use.split == train)
+    # Each worker is up to two batches ahead, and an update's micro-batches are read together.
+    workers = cfg.dataset.num_workers * (1 + len(subsets))
+    yield from file_limit_problems(
+        corpora, workers and 2 * workers + max(cfg.optimization.update_freq, default=1)
+    )
 
 
 def _no_folder(data: Any) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import Any
 from fairseq.data import AppendTokenDataset
 from fairseq.data.multilingual.multilingual_data_manager import MultilingualDatasetManager
 
+from fairseq_plugins.data.open_files import file_limit_problems
 from fsdp_mt.errors import DataError
 
 
@@ -16,7 +17,11 @@ class DataManager(MultilingualDatasetManager):
                 f"{self.args.data} has no binarized {split} data for {', '.join(absent)}. Prepare "
                 "it, or choose other directions with --lang-pairs, or with -s and -t."
             )
-        return super().get_split_data_param_list(split, *args, **kwargs)
+        corpora = super().get_split_data_param_list(split, *args, **kwargs)
+        if self.args.path:  # a training run has checked all its splits together
+            for problem in file_limit_problems(len(corpora), batches=0):
+                raise DataError(problem)
+        return corpora
 
     def src_dataset_tranform_func(
         self, src_lang: str, tgt_lang: str, dataset: Any, spec: str | None = None
