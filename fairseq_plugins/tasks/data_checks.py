@@ -75,7 +75,7 @@ def data_problems(cfg: DictConfig) -> list[str]:
 
     check_of = functools.cache(FolderCheck)
     folders, train = [check_of(path) for path in data_folders(data)], cfg.dataset.train_subset
-    directions = _directions(cfg.task)
+    directions = directions_of(cfg.task)
     uses = [_Use(folders, train, directions, has_parts=True)]
     uses += [
         _Use([check_of(path) for path in data_folders(extra[kind])], train, names_of(pairs), True)
@@ -124,7 +124,7 @@ def _no_folder(data: Any) -> Iterator[str]:
             yield f"The data folder {folder} does not exist. {remedy}"
 
 
-def _directions(task: Any) -> list[str]:
+def directions_of(task: Any) -> list[str]:
     languages = [get_option(task, name) for name in ("source_lang", "target_lang")]
     if all(languages):
         return ["-".join(languages)]

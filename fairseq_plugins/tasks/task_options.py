@@ -15,6 +15,7 @@ from fairseq.dataclass.configs import GenerationConfig
 from omegaconf import II, DictConfig, OmegaConf
 
 from fairseq_plugins.config.nodes import Node, flag, get_option
+from fairseq_plugins.tasks.generating.search_options import search_problems
 from fsdp_mt.errors import OptionError, suggest
 
 
@@ -129,11 +130,10 @@ def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
         raise OptionError(
             "--keep-source-eos needs --lang-tok-replacing-bos-eos and --encoder-langtok."
         )
-    if args.sampling_temperature <= 0:
-        raise OptionError(
-            f"--sampling-temperature must be above 0, not {args.sampling_temperature}."
-        )
-    args.eval_bleu_args = _search(getattr(args, "eval_bleu_args", None))
+    for name in ("sampling_temperature", "virtual_epoch_size", "virtual_data_size"):
+        if (value := getattr(args, name)) is not None and value <= 0:
+            raise OptionError(f"{flag(name)} must be above 0, not {value}.")
+    args.eval_bleu_args = search_of(getattr(args, "eval_bleu_args", None))
     return args
 
 
@@ -158,7 +158,10 @@ def mapping_of(task: Node, name: str) -> dict[str, Any]:
     return _literal(name, value, dict) or {}
 
 
-def _search(value: Any) -> dict[str, Any]:
+def search_of(value: Any) -> dict[str, Any]:
+    """`--eval-bleu-args`, checked."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True)
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = json.loads(value)
@@ -176,6 +179,8 @@ def _search(value: Any) -> dict[str, Any]:
             raise OptionError(
                 f"In --eval-bleu-args, {name} must be at least {_SEARCH[name]}, not {given}."
             )
+    if problem := next(search_problems(search, str), None):
+        raise OptionError(f"In --eval-bleu-args, {problem}")
     return search
 
 

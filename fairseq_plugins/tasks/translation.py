@@ -27,7 +27,7 @@ from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKE
 from fairseq_plugins.config.nodes import flag, get_option
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
-from fairseq_plugins.tasks import dictionaries, stored_run
+from fairseq_plugins.tasks import dictionaries, stored_run, unused_options
 from fairseq_plugins.tasks.data_manager import DataManager
 from fairseq_plugins.tasks.directions import DirectionLog
 from fairseq_plugins.tasks.generating.decoding_task import DecodingTask
@@ -41,9 +41,6 @@ from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
 
 logger = logging.getLogger(__name__)
-
-# The tokens of the encoder and the decoder with which a text looks the same on either side.
-_REVERSIBLE = ((None, None), ("src", "tgt"))
 
 
 @register_task("fsdp_translation", dataclass=FsdpTranslationConfig)
@@ -65,8 +62,7 @@ class FsdpTranslationTask(DecodingTask):
         self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
     ) -> None:
         super().__init__(args, langs, dicts, training)
-        if args.keep_source_eos or any(tuple(s) not in _REVERSIBLE for s in args.langtoks.values()):
-            # fairseq would give the reverse direction the first one's language tokens too.
+        if unused_options.why_corpora_are_one_way(args):
             args.enable_reservsed_directions_shared_datasets = False
         self.data_manager = DataManager(args, self.lang_pairs, langs, dicts, self.sampling_method)
 
@@ -115,6 +111,8 @@ class FsdpTranslationTask(DecodingTask):
             named = dictionaries.named(args)
             task = cls.from_state(args, checkpoint.task_state)
             dictionaries.check_data(task, named)
+        if root is not None and not task.training:
+            unused_options.warn_of_training_options(root)
         task._shard = GenerationShard.read(get_option(root, "dataset"))
         return task
 
@@ -196,6 +194,7 @@ class FsdpTranslationTask(DecodingTask):
         _check_languages(pair, self.langs)
         args = copy.copy(self.args)
         args.source_lang, args.target_lang = pair
+        args.keep_inference_langtok = args.truncate_source = False  # its callers take raw text
         task = self._with_dictionaries(
             args, self.langs, self.source_dictionary, self.target_dictionary
         )
@@ -267,7 +266,11 @@ class FsdpTranslationTask(DecodingTask):
         # Not in load_dataset, after which a subclass may still wrap the corpora.
         if dataset in self.datasets.values():
             self._vectorize(dataset)
-        return super().get_batch_iterator(dataset, *args, **kwargs)
+        # Under RoundRobin, fairseq would keep the first epoch's batches and its lack of shuffling.
+        self.dataset_to_epoch_iter.clear()
+        iterator = super().get_batch_iterator(dataset, *args, **kwargs)
+        iterator.grouped_shuffling = kwargs.get("grouped_shuffling", False)  # fairseq drops it
+        return iterator
 
     def filter_indices_by_size(self, indices: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if dataset in self.datasets.values():  # and not the lines of fairseq-interactive

@@ -24,7 +24,7 @@ def check_constraints(generator: Any, packed: Tensor | None, width: int, given: 
         if is_constrained:
             raise OptionError(
                 "--constraints needs phrases, and binarized data has none. Give them to "
-                "fairseq-interactive, after tabs in each line."
+                "fairseq-interactive after tabs, or in Python as inference_step_args."
             )
         return
     if not is_constrained:

@@ -17,9 +17,11 @@ from torch import Tensor
 
 from fairseq_plugins.adapters.generator_adapter import AligningGenerator
 from fairseq_plugins.config.nodes import get_option
+from fairseq_plugins.tasks.generating.command_options import Caller, check_language_model, settle
 from fairseq_plugins.tasks.generating.constraints import check_constraints, check_search
 from fairseq_plugins.tasks.generating.given_targets import GivenTargets
-from fairseq_plugins.tasks.generating.searches import AfterLanguageToken
+from fairseq_plugins.tasks.generating.repeats import RepeatBlocker
+from fairseq_plugins.tasks.generating.searches import AfterLanguageToken, SourceLengthSearch
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
 
@@ -49,6 +51,12 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
     def _first_token(self) -> int | None:
         """The language token, if the model predicts it and doesn't just start from it."""
         return None if self.args.lang_tok_replacing_bos_eos else self.language_token
+
+    @property
+    def _caller(self) -> Caller:
+        if not self.args.path:
+            return "from_pretrained"
+        return "fairseq-generate" if self.datasets else "fairseq-interactive"
 
     def hide_language_token(self) -> None:
         """For fairseq's Python interface, which makes its text with the dictionary alone."""
@@ -80,12 +88,15 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         if self.root is not None and not self.args.path:  # of `from_pretrained`
             remedy = 'give from_pretrained bpe="sentencepiece" and its sentencepiece_model'
             self._warn_of_raw_text(src_tokens, remedy)
+        if self.args.truncate_source:
+            room = room_for_source(self.args, self.args.langtoks["main"][0])
+            src_tokens = [torch.cat([each[:-1][: room - 1], each[-1:]]) for each in src_tokens]
         if self.args.keep_source_eos:
             src_tokens = [torch.cat([tokens, tokens[-1:]]) for tokens in src_tokens]
         lengths = [len(tokens) for tokens in src_tokens]
         dataset = super().build_dataset_for_inference(src_tokens, lengths)
         pairs = dataset if isinstance(dataset, LanguagePairDataset) else dataset.dataset
-        pairs.constraints = constraints
+        pairs.constraints, pairs.left_pad_source = constraints, self.args.left_pad_source
         return dataset
 
     def build_generator(
@@ -102,24 +113,40 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
                 f"{', '.join(self.langs)}."
             )
         check_search(args, prefix_allowed_tokens_fn is not None)
+        if isinstance(args, DictConfig):  # our own searches are checked once, before training
+            settle(self._caller, args, self.root)
+        if getattr(args, "prefix_size", 0) and self.datasets and self.args.left_pad_target:
+            raise OptionError("--prefix-size would take the padding of --left-pad-target True.")
         extra = dict(extra_gen_cls_kwargs or {})
+        check_language_model(extra.get("lm_model"), self.target_dictionary)
         if seq_gen_cls is None and (alignment := getattr(args, "print_alignment", None)):
             seq_gen_cls, extra["print_alignment"] = AligningGenerator, alignment
+            for decoder in (model.decoder for model in models):
+                if hasattr(decoder, "need_attn"):  # `from_pretrained` has loaded it without
+                    decoder.need_attn = True
         generator = FairseqTask.build_generator(
             self, models, args, seq_gen_cls, extra, prefix_allowed_tokens_fn
         )
-        if self.language_token is not None:
+        if self.language_token is not None and not self.args.keep_inference_langtok:
             generator.symbols_to_strip_from_output |= {self.language_token}
         if isinstance(generator, SequenceScorer):
             return generator if self.datasets else GivenTargets(generator, self._targets(args))
+        self._mend_search(generator)
+        return generator
+
+    def _mend_search(self, generator: Any) -> None:
+        dictionary, first = self.target_dictionary, self._first_token
+        if (blocker := generator.repeat_ngram_blocker) is not None:
+            generator.repeat_ngram_blocker = RepeatBlocker(blocker.no_repeat_ngram_size)
         if isinstance(generator.search, search.LexicallyConstrainedBeamSearch):
             # Or else fairseq fails if all that hold their phrases have ended before the limit.
             generator.search.stop_on_max_len = True
-        if self._first_token is not None and isinstance(generator.search, _CONSTRAINED):
-            generator.search = AfterLanguageToken(
-                self.target_dictionary, generator.search, self._first_token
-            )
-        return generator
+        if first is not None and isinstance(generator.search, _CONSTRAINED):
+            generator.search = AfterLanguageToken(dictionary, generator.search, first)
+        more = (first is not None) - bool(self.args.langtoks["main"][0])
+        if generator.match_source_len and more:
+            generator.search = SourceLengthSearch(dictionary, more)
+            generator.match_source_len, generator.max_len_a, generator.max_len_b = False, 1, 1
 
     def _targets(self, args: Any) -> list[Tensor]:
         """Those of `score(sources, targets=...)`, encoded as the sources are."""
@@ -154,7 +181,19 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         options = {"prefix_tokens": prefix_tokens, "constraints": constraints}
         if self.args.lang_tok_replacing_bos_eos:
             options["bos_token"] = self.language_token
-        return generator.generate(models, sample, **options)
+        results = generator.generate(models, sample, **options)
+        if constraints is not None and not all(results):
+            raise OptionError(
+                "No translation holds a sentence's constraints. Drop --no-repeat-ngram-size, or "
+                "raise --max-len-b."
+            )
+        return results
+
+
+def room_for_source(args: Any, spec: str | None) -> int:
+    """The tokens, EOS included, that a source may have before it gets its language token."""
+    grows = bool(spec) and (args.keep_source_eos or not args.lang_tok_replacing_bos_eos)
+    return args.max_source_positions - grows
 
 
 def _starting_with(column: Tensor, prefix: Tensor | None) -> Tensor:

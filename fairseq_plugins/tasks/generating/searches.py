@@ -46,3 +46,19 @@ class AfterLanguageToken(search.Search):
             if not states[0].finished:
                 lprobs[row, :, self.eos] = -math.inf
         return self._inner.step(0, lprobs, None, *more)
+
+
+class SourceLengthSearch(search.LengthConstrainedBeamSearch):
+    """`--match-source-len` where only one side has a language token, which fairseq would count.
+
+    Args:
+        more: the target's language tokens, less the source's.
+    """
+
+    def __init__(self, dictionary: Dictionary, more: int) -> None:
+        super().__init__(dictionary, 1, more, 1, more)
+        self.stop_on_max_len = True  # an empty source has only one translation
+
+    def step(self, step: int, lprobs: Tensor, *more: Any) -> _Candidates:
+        lprobs[step >= self.src_lengths + self.max_len_b] = -math.inf  # EOS is then allowed again
+        return super().step(step, lprobs, *more)

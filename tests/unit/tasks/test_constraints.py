@@ -59,6 +59,8 @@ def test_what_cannot_be_held_is_refused_or_warned_of(paths, data, caplog):
         interactive(data, path, "--constraints --max-len-b 2", "e1\td1 d2\n")
     with pytest.raises(OptionError, match="can't be combined with --sampling"):
         interactive(data, path, "--constraints --sampling --beam 1", "e1\td1\n")
+    with pytest.raises(OptionError, match="No translation holds"):
+        interactive(data, path, "--constraints --no-repeat-ngram-size 1", "e1\td1 d1\n")
     with pytest.raises(OptionError, match="binarized data has none"):
         generate(data, path, "--constraints")
     interactive(data, path, "--constraints", "e1\tHund\n")

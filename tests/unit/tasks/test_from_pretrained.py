@@ -79,3 +79,13 @@ def test_what_it_cannot_do_is_refused(prefixed, data, prepared):
         load(prefixed).score("e1")
     with pytest.raises(OptionError, match="2 sources and 1 targets"):
         load(prefixed).score(["e1", "e2"], targets=["d1"])
+
+
+def test_options_of_a_call_have_their_effect_or_a_warning(prefixed, caplog):
+    model = load(prefixed)
+    (found,) = model.generate([model.encode("e1")], max_len_b=2, print_alignment="hard")
+    assert found[0]["alignment"]
+    model.translate("e1", max_len_b=2, lenpn=2, retain_dropout=True, prefix_size=2)
+    assert "retain_dropout has no effect" in caplog.text
+    assert "prefix_size has no effect" in caplog.text
+    assert "no option lenpn. Did you mean lenpen?" in caplog.text
