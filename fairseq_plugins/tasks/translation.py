@@ -180,7 +180,7 @@ class FsdpTranslationTask(DecodingTask):
         adopt(args, settings)
         if validated:
             args.lang_pairs = list(map(str, validated))
-        for pair in validated or [(args.source_lang, args.target_lang)]:
+        for pair in validated or [Pair(args.source_lang, args.target_lang)]:
             _check_languages(pair, settings["langs"])
         source, target = (
             dictionaries.of_symbols(state[f"{side}_symbols"]) for side in ("source", "target")
@@ -323,7 +323,7 @@ class FsdpTranslationTask(DecodingTask):
         named = [
             name if name and os.path.isfile(name) else None for name in dictionaries.named(args)
         ]
-        vars(self).update(vars(self.from_state(args, state)), _given=None, _lack_of_data=None)
+        self.__dict__.update(vars(self.from_state(args, state)), _given=None, _lack_of_data=None)
         dictionaries.check_data(self, named)
         self.hide_language_token()
 

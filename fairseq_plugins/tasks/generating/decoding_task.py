@@ -178,7 +178,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         check_constraints(generator, constraints, source.size(1), given=first is not None)
         if first is not None:
             prefix_tokens = _starting_with(source.new_full((len(source), 1), first), prefix_tokens)
-        options = {"prefix_tokens": prefix_tokens, "constraints": constraints}
+        options: dict[str, Any] = {"prefix_tokens": prefix_tokens, "constraints": constraints}
         if self.args.lang_tok_replacing_bos_eos:
             options["bos_token"] = self.language_token
         results = generator.generate(models, sample, **options)

@@ -6,7 +6,9 @@ from typing import Any
 
 from fairseq.dataclass.configs import GenerationConfig
 
-DEFAULTS = {field.name: field.default for field in dataclasses.fields(GenerationConfig)}
+DEFAULTS: dict[str, Any] = {
+    field.name: field.default for field in dataclasses.fields(GenerationConfig)
+}
 
 _Spelling = Callable[[str], str]  # of an option's name, as the user has given it
 
