@@ -3,11 +3,26 @@
 import logging
 from typing import Any
 
+from fairseq.data import Dictionary
 from torch import Tensor
 
+from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
 
 logger = logging.getLogger(__name__)
+
+_WORD_START = "\u2581"
+
+
+def encode_phrase(
+    dictionary: Dictionary, subwords: Subwords, phrase: str, **options: Any
+) -> Tensor:
+    """As `encode_line`, but a phrase that would hold <unk> is split into the model's subwords."""
+    if any(word not in dictionary for word in phrase.split()):
+        is_split = _WORD_START in phrase
+        text = phrase.replace(" ", "").replace(_WORD_START, " ") if is_split else phrase
+        phrase = " ".join(subwords.encode([text])[0])
+    return dictionary.encode_line(phrase, **options)
 
 
 def check_constraints(generator: Any, packed: Tensor | None, width: int, given: int) -> None:

@@ -18,7 +18,11 @@ from torch import Tensor
 from fairseq_plugins.adapters.generator_adapter import AligningGenerator
 from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.tasks.generating.command_options import Caller, check_language_model, settle
-from fairseq_plugins.tasks.generating.constraints import check_constraints, check_search
+from fairseq_plugins.tasks.generating.constraints import (
+    check_constraints,
+    check_search,
+    encode_phrase,
+)
 from fairseq_plugins.tasks.generating.given_targets import GivenTargets
 from fairseq_plugins.tasks.generating.repeats import RepeatBlocker
 from fairseq_plugins.tasks.generating.searches import AfterLanguageToken, SourceLengthSearch
@@ -61,10 +65,14 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
     def hide_language_token(self) -> None:
         """For fairseq's Python interface, which makes its text with the dictionary alone."""
         if self.language_token is not None and not self.args.keep_inference_langtok:
-            plain = self.target_dictionary
-            own = copy.copy(plain)
-            own.string = functools.partial(_string_without, self.language_token, plain)
-            self.dicts.update({key: own for key, each in self.dicts.items() if each is plain})
+            self._replace_in_dictionary("string", _string_without, self.language_token)
+
+    def _replace_in_dictionary(self, method: str, function: Any, argument: Any) -> None:
+        """Have a copy of the target's call `function(original, argument, ...)` as that method."""
+        plain = self.target_dictionary
+        own = copy.copy(plain)
+        setattr(own, method, functools.partial(function, plain, argument))
+        self.dicts.update({key: own for key, each in self.dicts.items() if each is plain})
 
     def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
         tokens, lengths = super().get_interactive_tokens_and_lengths(lines, encode_fn)
@@ -115,6 +123,9 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         check_search(args, prefix_allowed_tokens_fn is not None)
         if isinstance(args, DictConfig):  # our own searches are checked once, before training
             settle(self._caller, args, self.root)
+        is_typed = self._caller == "fairseq-interactive" and self.root is not None
+        if is_typed and getattr(args, "constraints", None) and self.subwords:
+            self._replace_in_dictionary("encode_line", encode_phrase, self.subwords)
         if getattr(args, "prefix_size", 0) and self.datasets and self.args.left_pad_target:
             raise OptionError("--prefix-size would take the padding of --left-pad-target True.")
         extra = dict(extra_gen_cls_kwargs or {})
@@ -204,7 +215,7 @@ def _starting_with(column: Tensor, prefix: Tensor | None) -> Tensor:
 
 
 def _string_without(
-    token: int, dictionary: Dictionary, tokens: Any, *args: Any, **kwargs: Any
+    dictionary: Dictionary, token: int, tokens: Any, *args: Any, **kwargs: Any
 ) -> str:
     if len(args) < 3:  # or else the caller has said by position what to leave out
         kwargs["extra_symbols_to_ignore"] = {token, *(kwargs.get("extra_symbols_to_ignore") or ())}

@@ -2,10 +2,12 @@
 
 import math
 import random
+import re
 
 import pytest
 from fairseq.sequence_generator import EnsembleModel
 
+from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
 from tests.support.decoding import PREFIXED, REPLACING, generate, interactive, texts, untrained
 
@@ -93,3 +95,12 @@ def test_all_that_hold_their_phrases_may_end_before_the_limit(paths, data, monke
     monkeypatch.setattr(EnsembleModel, "forward_decoder", ending_early)
     found = interactive(data, paths[PREFIXED], "--constraints --max-len-b 5", "e1\tf3\n")
     assert texts(found) == ["f3"]
+
+
+def test_a_phrase_that_is_no_subword_is_spelt(prepared, tmp_path):
+    options = "--constraints --max-len-b 30"
+    found = interactive(
+        prepared, untrained(prepared, tmp_path), options, "e\t\u2581Hund\tzu Hause\n"
+    )
+    text = Subwords.load(prepared / "spm.model").decode(texts(found)[0].split())
+    assert re.search("Hund.* zu Hause", text)
