@@ -8,7 +8,8 @@ from fsdp_mt.corpus.readers.formats import format_names
 from fsdp_mt.corpus.readers.read_options import ReadOptions, parse_columns
 
 PATH_HELP = (
-    f"a {format_names()} file; a prefix, like train for train.en and train.de; or en=FILE,de=FILE"
+    f"a {format_names()} file; a folder or an archive; a prefix, like train for train.en and "
+    "train.de; or en=FILE,de=FILE"
 )
 
 

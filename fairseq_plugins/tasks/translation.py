@@ -24,14 +24,13 @@ from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKEN_SETTINGS
-from fairseq_plugins.config.nodes import flag, get_option
+from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
 from fairseq_plugins.tasks import dictionaries, stored_run, unused_options
 from fairseq_plugins.tasks.data_manager import DataManager
 from fairseq_plugins.tasks.directions import DirectionLog
 from fairseq_plugins.tasks.generating.decoding_task import DecodingTask
-from fairseq_plugins.tasks.generation_shard import GenerationShard
 from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN, unsampled_training_set
@@ -56,7 +55,6 @@ class FsdpTranslationTask(DecodingTask):
     _given: argparse.Namespace | None = None  # its options, while a checkpoint may yet define it
     _lack_of_data: Exception | None = None  # which only such a checkpoint makes up for
     _logged_slow_collation = False
-    _shard = GenerationShard()
 
     def __init__(
         self, args: argparse.Namespace, langs: list[str], dicts: dict[str, Any], training: bool
@@ -113,7 +111,6 @@ class FsdpTranslationTask(DecodingTask):
             dictionaries.check_data(task, named)
         if root is not None and not task.training:
             unused_options.warn_of_training_options(root)
-        task._shard = GenerationShard.read(get_option(root, "dataset"))
         return task
 
     @classmethod
@@ -144,7 +141,7 @@ class FsdpTranslationTask(DecodingTask):
                 )
             if not found:
                 raise DataError(
-                    f"{args.data} has no training data. Make it with `fsdp-mt prepare`."
+                    f"{args.data} has no training data. Make it with `fsdp-mt prepare --train`."
                 )
             args.lang_pairs = [str(pair) for pair in sorted(found)]
         pairs = parse_pairs(",".join(args.lang_pairs))
@@ -271,11 +268,6 @@ class FsdpTranslationTask(DecodingTask):
         iterator = super().get_batch_iterator(dataset, *args, **kwargs)
         iterator.grouped_shuffling = kwargs.get("grouped_shuffling", False)  # fairseq drops it
         return iterator
-
-    def filter_indices_by_size(self, indices: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if dataset in self.datasets.values():  # and not the lines of fairseq-interactive
-            indices = self._shard.select(indices)
-        return super().filter_indices_by_size(indices, dataset, *args, **kwargs)
 
     def _vectorize(self, dataset: Any) -> None:
         try:

@@ -10,7 +10,6 @@ from typing import Any
 from omegaconf import DictConfig
 
 from fairseq_plugins.config.nodes import get_option
-from fsdp_mt.corpus.folder import data_folders
 
 VALID_ON_TRAIN = "valid_on_train"
 
@@ -24,10 +23,6 @@ def training_subset_problems(cfg: DictConfig) -> Iterator[str]:
             f"--eval-bleu can't score --valid-subset {train}, because a data folder keeps no raw "
             "training text. Drop one of them."
         )
-    # The stock task can load a split twice only if it has several folders.
-    loads_twice = name == "translation_multi_simple_epoch" and not cfg.dataset.combine_valid_subsets
-    if loads_twice and len(data_folders(get_option(cfg.task, "data"))) < 2:
-        yield f"{name} can't load --valid-subset {train}. Use --task fsdp_translation."
 
 
 def rename_training_subset(cfg: DictConfig) -> None:

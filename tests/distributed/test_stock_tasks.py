@@ -86,7 +86,7 @@ def test_validating_on_the_training_set_leaves_training_alone(
     is_multilingual, data, ranks, tmp_path
 ):
     if is_multilingual:
-        command, size = flags(data, tmp_path, PLUGIN, STOCK, "--combine-val"), 230 + 75
+        command, size = flags(data, tmp_path, PLUGIN, STOCK), 230 + 75
     else:
         command, size = f"{data} {TRANSFORMER} {ONE_UPDATE} -s en -t fr --batch-size 40", 75
     command += f" --max-tokens 1500 --max-update 5 --no-save --save-dir {tmp_path}"

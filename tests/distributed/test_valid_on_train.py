@@ -6,7 +6,7 @@ import pytest
 
 from fairseq_plugins.launch.preflight import check_run
 from fsdp_mt.errors import OptionError
-from tests.support.runs import OURS, PLUGIN, STOCK, flags, parse, train
+from tests.support.runs import OURS, PLUGIN, flags, parse, train
 
 
 def updates_and_validated_sentences(command):
@@ -33,10 +33,6 @@ def test_it_has_each_sentence_once_and_leaves_training_as_it_was(more, data, ran
     assert sentences == 6 * (230 + 75 + 75 + 2 * 13)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [(f"{OURS} --eval-bleu", "no raw training text"), (STOCK, "Use --task fsdp_translation")],
-)
-def test_where_it_cannot_work_it_is_refused(options, message, data, tmp_path):
-    with pytest.raises(OptionError, match=message):
-        check_run(parse(flags(data, tmp_path, PLUGIN, options, "--valid-subset train")))
+def test_with_bleu_it_is_refused(data, tmp_path):
+    with pytest.raises(OptionError, match="no raw training text"):
+        check_run(parse(flags(data, tmp_path, PLUGIN, OURS, "--eval-bleu --valid-subset train")))
