@@ -6,7 +6,7 @@ in `_fsdp_mt_hook`.
 
 from typing import Any
 
-from fairseq import checkpoint_utils, optim, options, tasks, trainer, utils
+from fairseq import checkpoint_utils, optim, options, sequence_generator, tasks, trainer, utils
 from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.data.huffman import huffman_coder
 from fairseq.data.indexed_dataset import IndexedCachedDataset
@@ -43,6 +43,7 @@ from fairseq_plugins.patches import (
     stock_tasks,
     update_count,
 )
+from fairseq_plugins.tasks.generating.repeats import RepeatBlocker
 from fairseq_plugins.training.persistence.writers import Writer
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
 
@@ -69,6 +70,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (TransformerEncoderLayerBase, "_load_from_state_dict", encoder_layer.load_without_copies),
     (tasks, "setup_task", generation.setup_task),
     (tasks.FairseqTask, "filter_indices_by_size", generation.filter_indices_by_size),
+    (vars(sequence_generator), "NGramRepeatBlock", RepeatBlocker),
     (TranslationTask, "_inference_with_bleu", generation.inference_with_bleu),
     *(
         (task, "build_generator", generation.taking_prefixes(task.build_generator))

@@ -9,14 +9,15 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
 from fairseq_plugins.tasks.directions import reports_losses
+from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.torch_compat import tree_flatten, tree_unflatten
 
-_STOCK_TASKS = (FairseqTask, TranslationTask, TranslationMultiSimpleEpochTask)
+_KNOWN_TASKS = (FairseqTask, TranslationTask, TranslationMultiSimpleEpochTask, FsdpTranslationTask)
 
 
 def takes_numbers(task: Any, criterion: Any) -> bool:
     """Whether all code that will see the logs is known to treat numbers as it does tensors."""
-    known = [stock.reduce_metrics for stock in _STOCK_TASKS]
+    known = [each.reduce_metrics for each in _KNOWN_TASKS]
     return reports_losses(criterion) and type(task).reduce_metrics in known
 
 

@@ -24,7 +24,6 @@ from fairseq_plugins.tasks.generating.constraints import (
     encode_phrase,
 )
 from fairseq_plugins.tasks.generating.given_targets import GivenTargets
-from fairseq_plugins.tasks.generating.repeats import RepeatBlocker
 from fairseq_plugins.tasks.generating.searches import AfterLanguageToken, SourceLengthSearch
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
@@ -147,8 +146,6 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
 
     def _mend_search(self, generator: Any) -> None:
         dictionary, first = self.target_dictionary, self._first_token
-        if (blocker := generator.repeat_ngram_blocker) is not None:
-            generator.repeat_ngram_blocker = RepeatBlocker(blocker.no_repeat_ngram_size)
         if isinstance(generator.search, search.LexicallyConstrainedBeamSearch):
             # Or else fairseq fails if all that hold their phrases have ended before the limit.
             generator.search.stop_on_max_len = True

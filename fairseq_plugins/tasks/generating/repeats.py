@@ -1,7 +1,5 @@
 """`--no-repeat-ngram-size`."""
 
-import math
-
 from torch import Tensor, nn
 
 
@@ -18,5 +16,5 @@ class RepeatBlocker(nn.Module):
             grams = tokens[:, 1 : step + 1].unfold(1, self.size, 1)  # (rows, places, size)
             would_repeat = (grams[:, :, :-1] == grams[:, -1:, 1:]).all(dim=2)
             rows, places = would_repeat.nonzero().unbind(1)
-            lprobs[rows, grams[rows, places, -1]] = -math.inf
+            lprobs[rows, grams[rows, places, -1]] = float("-inf")
         return lprobs
