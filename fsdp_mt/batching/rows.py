@@ -17,7 +17,9 @@ class Placement(NamedTuple):
 
 def place(lengths: np.ndarray, usual: Shape) -> Placement:
     """The pairs in the first shape that holds them. `lengths` is (2, pairs)."""
-    attempts = (_deal(lengths, shape) for shape in _shapes(usual, int(lengths.max())))
+    total = lengths.sum(axis=1).max()
+    shapes = (s for s in _shapes(usual, int(lengths.max())) if s.rows * s.width >= total)
+    attempts = (method(lengths, shape) for shape in shapes for method in (_deal, _first_fit))
     return next(placement for placement in attempts if placement is not None)
 
 
@@ -39,8 +41,6 @@ def _wider(shape: Shape) -> Shape:
 
 def _deal(lengths: np.ndarray, shape: Shape) -> Placement | None:
     """In each round, the longest pairs that are left go to the emptiest rows, one to a row."""
-    if lengths.sum(axis=1).max() > shape.rows * shape.width:
-        return None
     used = np.zeros((2, shape.rows), np.int64)
     counts = np.zeros(shape.rows, np.int64)
     placement = Placement(shape, np.empty_like(lengths), np.empty_like(lengths[0]))
@@ -57,4 +57,21 @@ def _deal(lengths: np.ndarray, shape: Shape) -> Placement | None:
         used[:, rows] += lengths[:, pairs]
         counts[rows] += 1
         placement.segments[pairs] = counts[rows]
+    return placement
+
+
+def _first_fit(lengths: np.ndarray, shape: Shape) -> Placement | None:
+    """Each pair in turn, the longest first. It is slower, and packs long sentences tighter."""
+    sources, targets = used = np.zeros((2, shape.rows), np.int64)
+    counts = np.zeros(shape.rows, np.int64)
+    placement = Placement(shape, np.empty_like(lengths), np.empty_like(lengths[0]))
+    for pair in np.argsort(-lengths.sum(axis=0), kind="stable").tolist():
+        source, target = lengths[:, pair].tolist()
+        fits = (sources <= shape.width - source) & (targets <= shape.width - target)
+        if not fits[row := int(fits.argmax())]:
+            return None
+        placement.starts[:, pair] = row * shape.width + used[:, row]
+        used[:, row] += source, target
+        counts[row] += 1
+        placement.segments[pair] = counts[row]
     return placement
