@@ -15,6 +15,7 @@ from fsdp_mt.errors import DataError
 _SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 EOS, _UNK = _SPECIALS.index("</s>"), _SPECIALS.index("<unk>")
 _INDEX_HEADER = struct.Struct("<9sQBQ")  # magic, version, the tokens' type, sentences
+SIZES_AT = _INDEX_HEADER.size  # an index has all sizes, and then all offsets in bytes
 _TYPE_CODES = {np.dtype("<u2"): 8, np.dtype("<u4"): 9}
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _OTHER_FORMATS = (b"TNTIDX", b"HUFFIDX")  # of --dataset-impl lazy, cached and huffman
@@ -150,6 +151,10 @@ class DatasetReader:
             raise DataError(f"{tokens} has {token_bytes:,} bytes, but {index} lists {needed:,}.")
         return reader
 
+    @property
+    def offsets_at(self) -> int:
+        return SIZES_AT + 4 * self.sentences
+
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of these sentences, and their sizes."""
         # With one more entry, stretches that follow each other are known to join up.
@@ -164,8 +169,6 @@ class DatasetReader:
         return np.fromfile(self.tokens, self.dtype, sizes.sum(), offset=int(offsets[0])), sizes
 
     def _entries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The index has all sizes, and then all offsets in bytes."""
-        sizes_at, offsets_at = _INDEX_HEADER.size, _INDEX_HEADER.size + 4 * self.sentences
-        sizes = np.fromfile(self.index, "<i4", stop - start, offset=sizes_at + 4 * start)
-        offsets = np.fromfile(self.index, "<i8", stop - start, offset=offsets_at + 8 * start)
+        sizes = np.fromfile(self.index, "<i4", stop - start, offset=SIZES_AT + 4 * start)
+        offsets = np.fromfile(self.index, "<i8", stop - start, offset=self.offsets_at + 8 * start)
         return sizes.astype(np.int64), offsets

@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.errors import DataError
@@ -11,6 +12,20 @@ FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
 REPORT = "report.json"
 SUBWORD_MODEL = "spm.model"
+MAIN_CORPUS = "main"
+
+
+class CorpusFiles(NamedTuple):
+    path: Path  # the folder of its SPLIT.PAIR.LANG files
+    pairs: frozenset[Pair] | None  # None for all that have files, in either direction
+
+    def serves(self, pair: Pair) -> bool:
+        return self.pairs is None or pair in self.pairs
+
+
+def corpus_folders(folder: Path) -> dict[str, CorpusFiles]:
+    """The corpora of a data folder, by name. The first is the one that fairseq's loader reads."""
+    return {MAIN_CORPUS: CorpusFiles(folder, None)}
 
 
 def data_folders(data: object) -> list[Path]:
