@@ -7,35 +7,31 @@ import numpy as np
 import torch
 
 from fairseq_plugins.data.gathering import Padded, SideReader, runs
-from fairseq_plugins.data.unwrapping import NO_TOKEN, Corpus, UnsupportedDataError
+from fairseq_plugins.data.unwrapping import NO_TOKEN, BatchFormat, Corpus, UnsupportedDataError
 from fsdp_mt.errors import DataError
 
 
-class BatchCollater:
-    """With `shared`, the first corpus's collater serves all of them, its language ids included."""
+class BatchAssembler:
+    """Makes a batch of its two padded sides. Each list has a value for each corpus.
 
-    def __init__(self, corpora: Sequence[Corpus], shared: bool) -> None:
-        self._format = form = corpora[0].format
-        if any(corpus.format != form for corpus in corpora):
-            raise UnsupportedDataError("corpora whose batches differ in their padding or keys")
-        self._shared = shared
-        self._source = SideReader([c.source for c in corpora], form.pad, form.left_pad_source)
-        self._target = None
-        if form.has_target:
-            self._target = SideReader([c.target for c in corpora], form.pad, form.left_pad_target)
-        self._id_offsets = np.array([corpus.id_offset for corpus in corpora])
-        collaters = [corpora[0]] * len(corpora) if shared else corpora
-        self._source_ends = np.array([corpus.source_end for corpus in collaters])
-        self._decoder_starts = np.array([corpus.decoder_start for corpus in collaters])
-        self._source_ids = np.array([[corpus.source_id] for corpus in collaters])
-        self._target_ids = np.array([[corpus.target_id] for corpus in collaters])
+    Args:
+        source_ends: the token that replaces a source's EOS, or NO_TOKEN.
+    """
 
-    def __call__(self, corpora: np.ndarray, indices: np.ndarray) -> dict[str, Any]:
-        """The batch of sentence `indices[i]` of corpus `corpora[i]`, for each i."""
-        source = self._source.gather(corpora, indices).tokens
+    def __init__(
+        self,
+        form: BatchFormat,
+        id_offsets: Sequence[int],
+        source_ends: Sequence[int],
+        decoder_starts: Sequence[int],
+    ) -> None:
+        self._format, self._id_offsets = form, np.array(id_offsets)
+        self._source_ends, self._decoder_starts = np.array(source_ends), np.array(decoder_starts)
+
+    def __call__(
+        self, corpora: np.ndarray, indices: np.ndarray, source: np.ndarray, target: Padded | None
+    ) -> dict[str, Any]:
         lengths = (source != self._format.pad).sum(axis=1, dtype=np.int64)
-        order = _longest_first(lengths) if self._shared else _order_by_corpus(lengths, corpora)
-        corpora, indices, source, lengths = (a[order] for a in (corpora, indices, source, lengths))
         self._replace_eos(source, lengths, self._source_ends[corpora])
         inputs = {"src_tokens": source, "src_lengths": lengths}
         batch: dict[str, Any] = {
@@ -45,15 +41,10 @@ class BatchCollater:
             "net_input": None,
             "target": None,
         }
-        if self._target:
-            target = self._target.gather(corpora, indices)
+        if target:
             inputs["prev_output_tokens"] = self._shifted(target, self._decoder_starts[corpora])
             batch["ntokens"] = int(np.count_nonzero(target.tokens != self._format.pad))
             batch["target"] = torch.from_numpy(target.tokens)
-        if self._format.has_source_id:
-            inputs["src_lang_id"] = self._source_ids[corpora]
-        if self._format.has_target_id:
-            batch["tgt_lang_id"] = torch.from_numpy(self._target_ids[corpora])
         return batch | {"net_input": {key: torch.from_numpy(a) for key, a in inputs.items()}}
 
     def _replace_eos(self, source: np.ndarray, lengths: np.ndarray, ends: np.ndarray) -> None:
@@ -70,6 +61,43 @@ class BatchCollater:
         shifted = np.where(target.mask(), np.roll(target.tokens, 1), self._format.pad)
         shifted[np.arange(len(shifted)), target.starts] = first_tokens
         return shifted
+
+
+class BatchCollater:
+    """With `shared`, the first corpus's collater serves all of them, its language ids included."""
+
+    def __init__(self, corpora: Sequence[Corpus], shared: bool) -> None:
+        self._format = form = corpora[0].format
+        if any(corpus.format != form for corpus in corpora):
+            raise UnsupportedDataError("corpora whose batches differ in their padding or keys")
+        self._shared = shared
+        self._source = SideReader([c.source for c in corpora], form.pad, form.left_pad_source)
+        self._target = None
+        if form.has_target:
+            self._target = SideReader([c.target for c in corpora], form.pad, form.left_pad_target)
+        collaters = [corpora[0]] * len(corpora) if shared else corpora
+        self._assemble = BatchAssembler(
+            form,
+            id_offsets=[corpus.id_offset for corpus in corpora],
+            source_ends=[corpus.source_end for corpus in collaters],
+            decoder_starts=[corpus.decoder_start for corpus in collaters],
+        )
+        self._source_ids = np.array([[corpus.source_id] for corpus in collaters])
+        self._target_ids = np.array([[corpus.target_id] for corpus in collaters])
+
+    def __call__(self, corpora: np.ndarray, indices: np.ndarray) -> dict[str, Any]:
+        """The batch of sentence `indices[i]` of corpus `corpora[i]`, for each i."""
+        source = self._source.gather(corpora, indices).tokens
+        lengths = (source != self._format.pad).sum(axis=1, dtype=np.int64)
+        order = _longest_first(lengths) if self._shared else _order_by_corpus(lengths, corpora)
+        corpora, indices = corpora[order], indices[order]
+        target = self._target.gather(corpora, indices) if self._target else None
+        batch = self._assemble(corpora, indices, source[order], target)
+        if self._format.has_source_id:
+            batch["net_input"]["src_lang_id"] = torch.from_numpy(self._source_ids[corpora])
+        if self._format.has_target_id:
+            batch["tgt_lang_id"] = torch.from_numpy(self._target_ids[corpora])
+        return batch
 
 
 def _longest_first(lengths: np.ndarray) -> np.ndarray:

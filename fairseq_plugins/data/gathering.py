@@ -8,6 +8,7 @@ import numpy as np
 
 from fairseq_plugins.adapters.dataset_adapter import mapped_arrays
 from fairseq_plugins.data.unwrapping import NO_TOKEN, Shard
+from fsdp_mt.stream.reading import Ragged
 
 
 class Padded(NamedTuple):
@@ -18,12 +19,6 @@ class Padded(NamedTuple):
     def mask(self) -> np.ndarray:
         columns = np.arange(self.tokens.shape[1])
         return (columns >= self.starts[:, None]) & (columns < self.ends[:, None])
-
-
-class _Ragged(NamedTuple):
-    tokens: np.ndarray  # flat
-    starts: np.ndarray
-    lengths: np.ndarray
 
 
 class _MappedFile:
@@ -46,7 +41,7 @@ class SideReader:
 
     def __init__(self, corpora: Sequence[Sequence[Shard]], pad: int, left_pad: bool) -> None:
         shards = [shard for corpus in corpora for shard in corpus]
-        self._pad, self._left_pad = pad, left_pad
+        self._padding = pad, left_pad
         self._files = [_MappedFile(shard.file) for shard in shards]
         self._file_sizes = np.array([len(file.sizes) for file in self._files])
         self._token_bytes = np.array([file.tokens.itemsize for file in self._files])
@@ -54,8 +49,8 @@ class SideReader:
         self._corpus_starts = self._shard_starts[np.cumsum([0, *map(len, corpora)])]
         self._strips = np.array([shard.strip for shard in shards])
         self._limits = np.array([shard.limit for shard in shards])
-        self._prefixes = _table([shard.prefix for shard in shards])
-        self._suffixes = _table([shard.suffix for shard in shards])
+        self._prefixes = affix_table([shard.prefix for shard in shards])
+        self._suffixes = affix_table([shard.suffix for shard in shards])
 
     def gather(self, corpora: np.ndarray, indices: np.ndarray) -> Padded:
         """Row i is sentence `indices[i]` of corpus `corpora[i]`."""
@@ -66,9 +61,9 @@ class SideReader:
         if ((strips := self._strips[shards]) != NO_TOKEN).any():
             text = _stripped(text, strips)
         text = text._replace(lengths=np.minimum(text.lengths, self._limits[shards]))
-        return self._padded(text, self._prefixes[shards], self._suffixes[shards])
+        return padded(text, self._prefixes[shards], self._suffixes[shards], *self._padding)
 
-    def _read(self, shards: np.ndarray, lines: np.ndarray) -> _Ragged:
+    def _read(self, shards: np.ndarray, lines: np.ndarray) -> Ragged:
         """Three look-ups for each file that the batch has. All else is done once for the batch."""
         order = np.argsort(shards, kind="stable")
         shards, lines = shards[order], lines[order]
@@ -89,19 +84,23 @@ class SideReader:
         # A last token, so that even an empty sentence starts at a valid place.
         tokens = np.concatenate([*pieces, [NO_TOKEN]], dtype=np.int64, casting="unsafe")
         back = np.argsort(order)
-        return _Ragged(tokens, bounds[back], lengths[back])
+        return Ragged(tokens, bounds[back], lengths[back])
 
-    def _padded(self, text: _Ragged, prefixes: np.ndarray, suffixes: np.ndarray) -> Padded:
-        before, after = ((affixes != NO_TOKEN).sum(axis=1) for affixes in (prefixes, suffixes))
-        sizes = before + text.lengths + after
-        width = sizes.max()
-        starts = width - sizes if self._left_pad else np.zeros_like(sizes)
-        within = np.arange(width) - (starts + before)[:, None]  # (sentences, width)
-        tokens = text.tokens.take(text.starts[:, None] + within, mode="clip")
-        tokens[(within < 0) | (within >= text.lengths[:, None])] = self._pad
-        _write(tokens, prefixes, starts)
-        _write(tokens, suffixes, starts + before + text.lengths)
-        return Padded(tokens, starts, starts + sizes)
+
+def padded(
+    text: Ragged, prefixes: np.ndarray, suffixes: np.ndarray, pad: int, left_pad: bool
+) -> Padded:
+    """The affixes have a row of `affix_table` for each sentence."""
+    before, after = ((affixes != NO_TOKEN).sum(axis=1) for affixes in (prefixes, suffixes))
+    sizes = before + text.lengths + after
+    width = sizes.max()
+    starts = width - sizes if left_pad else np.zeros_like(sizes)
+    within = np.arange(width) - (starts + before)[:, None]  # (sentences, width)
+    tokens = text.tokens.take(text.starts[:, None] + within, mode="clip")
+    tokens[(within < 0) | (within >= text.lengths[:, None])] = pad
+    _write(tokens, prefixes, starts)
+    _write(tokens, suffixes, starts + before + text.lengths)
+    return Padded(tokens, starts, starts + sizes)
 
 
 def runs(values: np.ndarray) -> list[slice]:
@@ -110,7 +109,7 @@ def runs(values: np.ndarray) -> list[slice]:
     return [slice(*ends) for ends in itertools.pairwise([0, *changes.tolist(), len(values)])]
 
 
-def _table(affixes: Sequence[tuple[int, ...]]) -> np.ndarray:
+def affix_table(affixes: Sequence[tuple[int, ...]]) -> np.ndarray:
     table = np.full((len(affixes), max(map(len, affixes))), NO_TOKEN)
     for row, affix in zip(table, affixes, strict=True):
         row[: len(affix)] = affix
@@ -122,11 +121,11 @@ def _write(tokens: np.ndarray, affixes: np.ndarray, starts: np.ndarray) -> None:
     tokens[rows, starts[rows] + columns] = affixes[rows, columns]
 
 
-def _stripped(text: _Ragged, strips: np.ndarray) -> _Ragged:
+def _stripped(text: Ragged, strips: np.ndarray) -> Ragged:
     """Each sentence less its strip token, however often that stands at either end."""
     starts, ends = text.starts.copy(), text.starts + text.lengths
     while (found := (starts < ends) & (text.tokens[ends - 1] == strips)).any():
         ends -= found
     while (found := (starts < ends) & (text.tokens[starts] == strips)).any():
         starts += found
-    return _Ragged(text.tokens, starts, ends - starts)
+    return Ragged(text.tokens, starts, ends - starts)

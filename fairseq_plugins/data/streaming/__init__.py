@@ -1,0 +1,1 @@
+"""`--loader stream`: the stream of `fsdp_mt.stream`, as datasets and iterators of fairseq."""
