@@ -49,7 +49,7 @@ def training_iterator(data: Path, options: dict[str, Any]) -> Any:
         **options,
     )
     task = FsdpTranslationTask.setup_task(config)
-    task.direction_log = DirectionLog(task.directions, None, task.target_dictionary)
+    task.direction_log = DirectionLog(task.log_rows, None, task.target_dictionary)
     task.load_dataset("train")
     return task.get_batch_iterator(task.dataset("train"), max_tokens=TOKENS)
 

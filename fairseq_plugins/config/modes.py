@@ -34,6 +34,10 @@ def compute_dtype(cfg: DictConfig) -> torch.dtype:
     return torch.bfloat16 if cfg.common.bf16 else torch.float32
 
 
+def is_streamed(cfg: DictConfig) -> bool:
+    return bool(get_option(cfg.task, "loader") == "stream")
+
+
 def is_sharded(cfg: DictConfig) -> bool:
     return str(cfg.distributed_training.ddp_backend) == "fully_sharded"
 

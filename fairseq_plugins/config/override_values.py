@@ -23,7 +23,7 @@ _WRITERS = {
     "checkpoint.optimizer_overrides": repr,
     "common_eval.model_overrides": repr,
 }
-_MAPPINGS = {"task.sampling_weights", *_NAMES_BY_KIND, *_WRITERS}
+_MAPPINGS = {"task.sampling_weights", "task.corpus_weights", *_NAMES_BY_KIND, *_WRITERS}
 
 
 def value_for(cfg: DictConfig, key: str, text: str) -> Any:

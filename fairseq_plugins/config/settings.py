@@ -109,7 +109,9 @@ class StepSettings:
         return cls(
             seed=cfg.common.seed,
             dtype=modes.compute_dtype(cfg),
-            rows=usual_shape(cfg.dataset.max_tokens, width) if width else None,
+            rows=usual_shape(cfg.dataset.max_tokens, width, modes.is_streamed(cfg))
+            if width
+            else None,
             casts_on_host=cfg.common.on_cpu_convert_precision,
             clip_norm=cfg.optimization.clip_norm,
             empty_cache_period=cfg.common.empty_cache_freq,
@@ -140,6 +142,7 @@ class DataSettings:
     skip_remainder_batch: bool
     fix_batches_to_gpus: bool
     num_workers: int
+    data_buffer_size: int
 
     @classmethod
     def read(cls, cfg: DictConfig) -> "DataSettings":
@@ -151,6 +154,7 @@ class DataSettings:
             skip_remainder_batch=cfg.optimization.skip_remainder_batch,
             fix_batches_to_gpus=cfg.distributed_training.fix_batches_to_gpus,
             num_workers=cfg.dataset.num_workers,
+            data_buffer_size=cfg.dataset.data_buffer_size,
         )
 
 

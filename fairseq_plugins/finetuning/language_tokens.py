@@ -15,8 +15,8 @@ from fairseq_plugins.checkpoints.differences import vocabulary_differences, voca
 from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
 from fairseq_plugins.config.nodes import as_dict, flag
 from fairseq_plugins.finetuning.base_model import BaseModel
-from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
-from fsdp_mt.corpus.folder import binarized_pairs, data_folders
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, pairs_in_data, to_stock_args
+from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.corpus.languages import new_languages
 from fsdp_mt.errors import DataError
 
@@ -53,8 +53,7 @@ def take_languages(task: DictConfig, base: BaseModel) -> bool:
 
         args = to_stock_args(merge_with_parent(FsdpTranslationConfig(), task))
         folders = data_folders(args.data)
-        found = {pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)}
-        pairs = args.lang_pairs or sorted(map(str, found))
+        pairs = args.lang_pairs or pairs_in_data(args)
         if not pairs:
             return False  # the task says so
         dictionary = folders[0] / f"dict.{pairs[0].split('-')[0]}.txt"

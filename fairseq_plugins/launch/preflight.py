@@ -3,9 +3,11 @@
 import importlib.util
 import logging
 import os
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
+from fairseq.dataclass.utils import merge_with_parent
 from omegaconf import DictConfig
 
 from fairseq_plugins.checkpoints.save_dir import SaveDir
@@ -17,8 +19,11 @@ from fairseq_plugins.config.nodes import flag, get_option, set_option
 from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
 from fairseq_plugins.tasks.data_checks import data_problems
+from fairseq_plugins.tasks.mixing.stream_checks import check_mix, loader_problems
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, pairs_in_data, to_stock_args
 from fairseq_plugins.tasks.unused_options import unused_option_problems, warn_of_unused_options
 from fairseq_plugins.tasks.valid_on_train import rename_training_subset, training_subset_problems
+from fsdp_mt.corpus.pairs import parse_pairs
 from fsdp_mt.errors import OptionError
 
 logger = logging.getLogger(__name__)
@@ -28,7 +33,9 @@ def check_run(cfg: DictConfig) -> None:
     """Raise an error that lists every problem, or else set the options that others imply."""
     take_architecture(cfg)
     stock_feature = stock_only_feature(cfg)
+    args = _options_of_our_task(cfg)
     problems = [
+        *(loader_problems(cfg, args) if args else ()),
         *option_problems(cfg),
         *idle_options(cfg, refused=True),
         *unused_option_problems(cfg),
@@ -39,6 +46,9 @@ def check_run(cfg: DictConfig) -> None:
     if problems:
         raise OptionError("\n".join(problems))
     take_task(cfg, stock_feature)
+    if args and (pairs := args.lang_pairs or pairs_in_data(args)):  # or else the task says so
+        args.lang_pairs = list(map(str, parse_pairs(",".join(pairs))))
+        check_mix(cfg, args)
     for warning in idle_options(cfg, refused=False):
         logger.warning("%s", warning)
     if stock_feature and not cfg.checkpoint.no_save:
@@ -52,6 +62,13 @@ def check_run(cfg: DictConfig) -> None:
     rename_training_subset(cfg)
     if fsdp_options(cfg).recompute_policy:
         set_option(cfg.model, "checkpoint_activations", True)
+
+
+def _options_of_our_task(cfg: DictConfig) -> Namespace | None:
+    if get_option(cfg.task, "_name") != "fsdp_translation":
+        return None
+    # Under plain Hydra, the node has only what the recipe and the overrides have set.
+    return to_stock_args(merge_with_parent(FsdpTranslationConfig(), cfg.task))
 
 
 def _checkpoint_problems(saving: CheckpointSettings, stock_feature: str | None) -> Iterator[str]:

@@ -13,11 +13,12 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from fairseq_plugins.config.modes import is_streamed
 from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.data.open_files import file_limit_problems
 from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
-from fsdp_mt.corpus.folder import binarized_pairs, data_folders
+from fsdp_mt.corpus.folder import binarized_pairs, corpus_folders, data_folders
 from fsdp_mt.corpus.integrity import FolderCheck
 from fsdp_mt.corpus.pairs import Pair
 
@@ -39,14 +40,15 @@ class _Use:
     def corpora(self) -> Iterator[tuple[FolderCheck, str, Pair, Pair]]:
         """Each with its folder and split, the direction in its files' names, and the run's."""
         splits = re.compile(re.escape(self.split) + r"\d*" * self.has_parts)
+        wanted = set(self.directions)
         for folder in self.folders:
             for split, named in sorted(folder.corpora):
                 if not splits.fullmatch(split):
                     continue
                 reverse = named.reversed()
-                if not self.directions or str(named) in self.directions:
+                if not wanted or str(named) in wanted:
                     yield folder, split, named, named
-                elif str(reverse) in self.directions and (split, reverse) not in folder.corpora:
+                elif str(reverse) in wanted and (split, reverse) not in folder.corpora:
                     yield folder, split, named, reverse
 
     def count(self) -> int:
@@ -74,7 +76,14 @@ def data_problems(cfg: DictConfig) -> list[str]:
         return absent[:1] if is_multilingual or os.path.isdir(str(data)) else []
 
     check_of = functools.cache(FolderCheck)
-    folders, train = [check_of(path) for path in data_folders(data)], cfg.dataset.train_subset
+
+    def corpora_in(paths: Sequence[Path]) -> list[FolderCheck]:
+        if is_streamed(cfg):
+            paths = [files.path for path in paths for files in corpus_folders(path).values()]
+        return list(map(check_of, paths))
+
+    folders, train = corpora_in(data_folders(data)), cfg.dataset.train_subset
+    validated = corpora_in(data_folders(data)[:1])
     directions = directions_of(cfg.task)
     uses = [_Use(folders, train, directions, has_parts=True)]
     uses += [
@@ -82,7 +91,7 @@ def data_problems(cfg: DictConfig) -> list[str]:
         for kind, pairs in extra_pairs.items()
     ]
     uses += [
-        _Use(folders[:1], split, directions, bool(cfg.dataset.combine_valid_subsets))
+        _Use(validated, split, directions, bool(cfg.dataset.combine_valid_subsets))
         for split in cfg.dataset.valid_subset.split(",")
         if split != VALID_ON_TRAIN
     ]
@@ -93,7 +102,9 @@ def data_problems(cfg: DictConfig) -> list[str]:
         rest = len(problems) - _MOST_PROBLEMS
         problems[_MOST_PROBLEMS:] = [f"The data has {rest} more. Run `fsdp-mt doctor --data DIR`."]
     if is_multilingual and not problems:
-        problems += [*_absent_directions(uses), *_gaps(uses), *_file_limit_problems(cfg, uses)]
+        problems += _absent_directions(uses)
+        if not is_streamed(cfg):
+            problems += [*_gaps(uses), *_file_limit_problems(cfg, uses)]
     return problems
 
 

@@ -11,11 +11,22 @@ from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.errors import DataError
 
 
-def load(extra_symbols: Iterable[str], path: str) -> Dictionary:
-    dictionary = Dictionary.load(path)
-    for symbol in extra_symbols:
-        dictionary.add_symbol(symbol)
-    return dictionary
+class Loader:
+    """Each language has a file, and files with the same content give one dictionary."""
+
+    def __init__(self, extra_symbols: Iterable[str] = ()) -> None:
+        self._extra_symbols = list(extra_symbols)
+        self._loaded: dict[bytes, Dictionary] = {}
+
+    def __call__(self, path: str) -> Dictionary:
+        content = Path(path).read_bytes()
+        # There are few, and comparing with each is quicker than hashing.
+        found = next((each for known, each in self._loaded.items() if known == content), None)
+        if found is None:
+            found = self._loaded[content] = Dictionary.load(path)
+            for symbol in self._extra_symbols:
+                found.add_symbol(symbol)
+        return found
 
 
 def of_symbols(symbols: list[str]) -> Dictionary:
@@ -35,10 +46,11 @@ def check_data(task: Any, files: Sequence[str | None]) -> None:
     folders = data_folders(task.args.data)[:1]
     languages = (task.source_langs, task.target_langs)
     dictionaries = (task.source_dictionary, task.target_dictionary)
+    load = Loader()
     for name, side, own in zip(files, languages, dictionaries, strict=True):
         usual = (folder / f"dict.{code}.txt" for folder in folders for code in sorted(set(side)))
         for path in [Path(name)] if name else filter(Path.is_file, usual):
-            symbols = Dictionary.load(str(path)).symbols
+            symbols = load(str(path)).symbols
             if symbols != own.symbols[: len(symbols)]:
                 raise DataError(
                     f"{path} is not the model's dictionary. Binarize the data with the model's."

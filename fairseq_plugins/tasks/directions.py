@@ -1,4 +1,4 @@
-"""Each direction's share of the sentences and its loss, in batches that mix directions."""
+"""Each direction's and each corpus's share of the sentences and its loss, in mixed batches."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from fairseq import utils
@@ -24,7 +25,7 @@ from fsdp_mt.distributed.collectives import all_gather_objects
 _STOCK_CRITERIONS = (CrossEntropyCriterion, LabelSmoothedCrossEntropyCriterion)
 
 # fairseq's collaters sort a batch, and the id is all that each of them carries along with a row.
-_IDS_PER_DIRECTION = 2**48
+_IDS_PER_SOURCE = 2**40
 
 _Result = tuple[torch.Tensor, int, dict[str, Any]]  # the loss, the sample size and the log
 
@@ -34,20 +35,33 @@ def reports_losses(criterion: Any) -> bool:
     return type(criterion) in (*_STOCK_CRITERIONS, FusedLabelSmoothedCrossEntropy)
 
 
+class LogRows:
+    """The rows of a log's sums: one for each direction, and then for each of several corpora."""
+
+    def __init__(self, directions: Sequence[str], corpora: Sequence[str] = ()) -> None:
+        self.directions, self.corpora = list(directions), list(corpora) * (len(corpora) > 1)
+        self._numbers = {name: number for number, name in enumerate(directions)}
+
+    def id_offset(self, direction: str, corpus: str | None = None) -> int:
+        """What a sentence's id has beyond its line."""
+        earlier = self.corpora.index(corpus) if corpus and self.corpora else 0
+        return (earlier * len(self.directions) + self._numbers[direction]) * _IDS_PER_SOURCE
+
+
 class DirectionLog:
     """Its sums travel in the criterion's log, and so need no collective of their own."""
 
-    def __init__(self, names: Sequence[str], criterion: Any, dictionary: Dictionary) -> None:
-        self._names = list(names)
+    def __init__(self, rows: LogRows, criterion: Any, dictionary: Dictionary) -> None:
+        self.rows = rows
         self._pad = dictionary.pad()
         self._kept: list[dict[str, Any]] = []
-        self._has_losses = reports_losses(criterion)
+        self.has_losses = reports_losses(criterion)
         if type(criterion) in _STOCK_CRITERIONS:
             criterion.compute_loss = functools.partial(_by_token, criterion.compute_loss)
 
     def tag(self, dataset: Any, names: Iterable[str]) -> None:
         """Have a joint dataset's corpora, which have these directions, mark their sentences."""
-        offsets = (self._names.index(name) * _IDS_PER_DIRECTION for name in names)
+        offsets = map(self.rows.id_offset, names)
         dataset.datasets = [
             corpus if isinstance(corpus, TaggedDataset) else TaggedDataset(corpus, offset)
             for corpus, offset in zip(dataset.datasets, offsets, strict=True)
@@ -59,9 +73,14 @@ class DirectionLog:
         rows = torch.zeros(len(ids), 3, device=ids.device)  # sentences, tokens, loss
         rows[:, 0] = 1
         rows[:, 1] = sample["target"].ne(self._pad).sum(dim=1)
-        untagged = {"id": ids % _IDS_PER_DIRECTION, LOSS_RECEIVER: rows[:, 2].copy_}
+        untagged = {"id": ids % _IDS_PER_SOURCE, LOSS_RECEIVER: rows[:, 2].copy_}
         loss, size, log = step(sample | untagged)
-        sums = rows.new_zeros(len(self._names), 3).index_add_(0, ids // _IDS_PER_DIRECTION, rows)
+        directions, corpora = len(self.rows.directions), len(self.rows.corpora)
+        sums, sources = rows.new_zeros(directions + corpora, 3), ids // _IDS_PER_SOURCE
+        if corpora:
+            sums.index_add_(0, directions + sources // directions, rows)
+            sources = sources % directions
+        sums.index_add_(0, sources, rows)
         return loss, size, log | {"directions": sums}
 
     def set_aside(self, log: dict[str, Any]) -> None:
@@ -76,18 +95,27 @@ class DirectionLog:
             kept = [log for share in shares for log in share]
         self.log(kept, with_shares=False)
 
-    def log(self, logs: Sequence[dict[str, Any]], with_shares: bool) -> None:
+    def log(
+        self, logs: Sequence[dict[str, Any]], with_shares: bool, shown: Sequence[str] | None = None
+    ) -> np.ndarray | None:
+        """Returns each direction's sentences, tokens and loss. `shown` limits those it logs."""
         tables = [log["directions"] for log in logs if "directions" in log]
         if not tables:
-            return
-        sums = functools.reduce(operator.add, tables).tolist()
-        total = sum(sentences for sentences, _, _ in sums)
-        for name, (sentences, tokens, loss) in zip(self._names, sums, strict=True):
+            return None
+        table, directions = functools.reduce(operator.add, tables), self.rows.directions
+        sums = np.asarray(table.cpu() if torch.is_tensor(table) else table, np.float64)
+        total = float(sums[: len(directions), 0].sum())
+        rows = enumerate(directions) if shown is None else ((directions.index(n), n) for n in shown)
+        corpora = enumerate((f"corpus_{name}" for name in self.rows.corpora), len(directions))
+        for row, name in (*rows, *corpora):
+            sentences, tokens, loss = sums[row].tolist()
             if with_shares and total:
                 metrics.log_scalar(f"share_{name}", sentences / total, total, 2200, round=3)
-            if self._has_losses:
+            # A corpus need have no validation set.
+            if self.has_losses and (tokens or row < len(directions)):
                 bits = loss / tokens / math.log(2) if tokens else None
                 metrics.log_scalar(f"loss_{name}", bits, tokens, 2100, round=3)
+        return sums[: len(directions)]
 
 
 def _by_token(

@@ -16,6 +16,9 @@ from omegaconf import II, DictConfig, OmegaConf
 
 from fairseq_plugins.config.nodes import Node, flag, get_option
 from fairseq_plugins.tasks.generating.search_options import search_problems
+from fairseq_plugins.tasks.mixing.mix_options import STREAM_OPTIONS
+from fsdp_mt.corpus.folder import binarized_pairs, corpus_folders, data_folders
+from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import OptionError, suggest
 
 
@@ -49,6 +52,11 @@ class FsdpTranslationConfig(FairseqDataclass):
     keep_inference_langtok: bool = _option(False, "leave language tokens in generated text")
     enable_lang_ids: bool = _option(False, "add language numbers to each batch")
 
+    loader: str = _option("fairseq", "fairseq, or stream for any number of pairs and for corpora")
+    corpus_weights: Any = _option(None, "the corpora's shares of the sentences, like main=3,bt=1")
+    stages: Any = _option(None, 'like [{"updates": 1000, "corpus_weights": {"bt": 1}}, ...]')
+    subword_sampling: float = _option(0.0, "alpha for segmenting training text anew; 0 is off")
+
     sampling_method: str = _option("concat", "concat, uniform, temperature or RoundRobin")
     sampling_temperature: float = _option(1.5, "1 samples by size, and higher values more evenly")
     sampling_weights: Any = _option(None, "weights by corpus, like {'main:en-de': 0.8}")
@@ -78,7 +86,14 @@ class FsdpTranslationConfig(FairseqDataclass):
     path: Optional[str] = II("common_eval.path")
 
 
+# The config in an older checkpoint lacks these.
+_LATER_OPTIONS = {
+    name: getattr(FsdpTranslationConfig, name)
+    for name in ("extra_symbols", "keep_source_eos", "loader", *STREAM_OPTIONS)
+}
+
 _CHOICES = {
+    "loader": ("fairseq", "stream"),
     "encoder_langtok": (None, "src", "tgt"),
     "lang_tok_style": ("multilingual", "mbart"),
     "sampling_method": ("concat", "uniform", "temperature", "RoundRobin"),
@@ -109,7 +124,7 @@ def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
     """The options as the stock task's own parser would have left them."""
     node = cfg if OmegaConf.is_config(cfg) else OmegaConf.structured(cfg)
     given = OmegaConf.to_container(node, resolve=True, enum_to_str=True)
-    args = Namespace(**{"extra_symbols": None, "keep_source_eos": False} | given)
+    args = Namespace(**_LATER_OPTIONS | given)
     args.dataset_impl = args.dataset_impl and str(args.dataset_impl)
     for name in ("data", "lang_pairs"):
         setattr(args, name, text_of(getattr(args, name)))
@@ -133,8 +148,20 @@ def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
     for name in ("sampling_temperature", "virtual_epoch_size", "virtual_data_size"):
         if (value := getattr(args, name)) is not None and value <= 0:
             raise OptionError(f"{flag(name)} must be above 0, not {value}.")
+    if not 0 <= args.subword_sampling < math.inf:
+        raise OptionError(f"--subword-sampling must be at least 0, not {args.subword_sampling}.")
     args.eval_bleu_args = search_of(getattr(args, "eval_bleu_args", None))
     return args
+
+
+def pairs_in_data(args: Namespace) -> list[str]:
+    """The directions that have training text for the run's loader, in their order."""
+    found: set[Pair] = set()
+    for folder in data_folders(args.data):
+        corpora = list(corpus_folders(folder).values())
+        for files in corpora if args.loader == "stream" else corpora[:1]:
+            found.update(filter(files.serves, binarized_pairs(files.path, args.train_subset)))
+    return [str(pair) for pair in sorted(found)]
 
 
 def text_of(value: Any) -> Any:

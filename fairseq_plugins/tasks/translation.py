@@ -16,7 +16,7 @@ from fairseq.data.multilingual.multilingual_data_manager import (
     MultilingualDatasetManager,
 )
 from fairseq.dataclass.utils import gen_parser_from_dataclass
-from fairseq.tasks import register_task
+from fairseq.tasks import FairseqTask, register_task
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
@@ -26,15 +26,17 @@ from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKEN_SETTINGS
 from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.data.datasets import is_vectorized, vectorize
+from fairseq_plugins.data.streaming.stream_datasets import TrainingStream, ValidationSet
 from fairseq_plugins.data.unwrapping import UnsupportedDataError
 from fairseq_plugins.tasks import dictionaries, stored_run, unused_options
 from fairseq_plugins.tasks.data_manager import DataManager
-from fairseq_plugins.tasks.directions import DirectionLog
+from fairseq_plugins.tasks.directions import DirectionLog, LogRows
 from fairseq_plugins.tasks.generating.decoding_task import DecodingTask
 from fairseq_plugins.tasks.language_settings import adopt
-from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, to_stock_args
+from fairseq_plugins.tasks.mixing import stream_splits
+from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, pairs_in_data, to_stock_args
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN, unsampled_training_set
-from fsdp_mt.corpus.folder import SUBWORD_MODEL, binarized_pairs, data_folders
+from fsdp_mt.corpus.folder import SUBWORD_MODEL, corpus_folders, data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
@@ -63,6 +65,11 @@ class FsdpTranslationTask(DecodingTask):
         if unused_options.why_corpora_are_one_way(args):
             args.enable_reservsed_directions_shared_datasets = False
         self.data_manager = DataManager(args, self.lang_pairs, langs, dicts, self.sampling_method)
+
+    def check_dicts(self, dicts: dict[str, Any], *sides: list[str]) -> None:
+        """fairseq compares one for each direction, which takes long for a large vocabulary."""
+        distinct = ({id(dicts.get(code)): code for code in side}.values() for side in sides)
+        super().check_dicts(dicts, *map(list, distinct))
 
     @classmethod
     def add_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -131,9 +138,7 @@ class FsdpTranslationTask(DecodingTask):
     def _from_data(cls, args: argparse.Namespace, **kwargs: Any) -> "FsdpTranslationTask":
         folders = data_folders(args.data)
         if args.lang_pairs is None:
-            found = {
-                pair for folder in folders for pair in binarized_pairs(folder, args.train_subset)
-            }
+            found = pairs_in_data(args)
             if not found and any(folders[0].glob("*.pt")):
                 raise DataError(
                     f"{args.data} has a model, and no training data. To translate with it, give "
@@ -143,7 +148,7 @@ class FsdpTranslationTask(DecodingTask):
                 raise DataError(
                     f"{args.data} has no training data. Make it with `fsdp-mt prepare --train`."
                 )
-            args.lang_pairs = [str(pair) for pair in sorted(found)]
+            args.lang_pairs = found
         pairs = parse_pairs(",".join(args.lang_pairs))
         if args.langs is None and args.lang_dict is None:
             args.langs = sorted({language for pair in pairs for language in pair})
@@ -152,7 +157,7 @@ class FsdpTranslationTask(DecodingTask):
             str, (args.left_pad_source, args.left_pad_target)
         )
         try:
-            load = functools.partial(dictionaries.load, args.extra_symbols or ())
+            load = dictionaries.Loader(args.extra_symbols or ())
             task = cls(args, *MultilingualDatasetManager.prepare(load, args, **kwargs))
         except (AssertionError, ValueError) as error:
             raise OptionError(
@@ -222,6 +227,16 @@ class FsdpTranslationTask(DecodingTask):
         names = [*self.args.lang_pairs, *(name for names in extra for name in names.split(","))]
         return list(dict.fromkeys(name if "-" in name else f"{name}-{name}" for name in names))
 
+    @property
+    def streams(self) -> bool:
+        return bool(self.training and self.args.loader == "stream")
+
+    @functools.cached_property
+    def log_rows(self) -> LogRows:
+        folders = data_folders(self.args.data) if self.streams else []
+        corpora = dict.fromkeys(name for folder in folders for name in corpus_folders(folder))
+        return LogRows(self.directions, list(corpora))
+
     def build_model(self, args: Any, from_checkpoint: bool = False) -> Any:
         self._given = None
         if self._lack_of_data:
@@ -231,7 +246,7 @@ class FsdpTranslationTask(DecodingTask):
     def build_criterion(self, *args: Any, **kwargs: Any) -> Any:
         criterion = super().build_criterion(*args, **kwargs)
         if self.training:
-            self.direction_log = DirectionLog(self.directions, criterion, self.target_dictionary)
+            self.direction_log = DirectionLog(self.log_rows, criterion, self.target_dictionary)
             for split in self.datasets:
                 self._tag(split)
         return criterion
@@ -239,7 +254,14 @@ class FsdpTranslationTask(DecodingTask):
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
         if self._lack_of_data:
             raise self._lack_of_data
-        if split == VALID_ON_TRAIN or (self._only_validates and split == self.args.train_subset):
+        train = self.args.train_subset
+        validates_on_train = split == VALID_ON_TRAIN or (self._only_validates and split == train)
+        if self.streams and split == train and not validates_on_train:
+            self.datasets[split] = stream_splits.training_stream(self)
+        elif self.streams:
+            name, parts = (train, True) if validates_on_train else (split, kwargs.get("combine"))
+            self.datasets[split] = stream_splits.validation_set(self, name, bool(parts))
+        elif validates_on_train:
             self.datasets[split] = unsampled_training_set(self.data_manager)
         else:
             super().load_dataset(split, *args, **kwargs)
@@ -251,7 +273,7 @@ class FsdpTranslationTask(DecodingTask):
         return super().dataset(split)
 
     def _tag(self, split: str) -> None:
-        if self.direction_log:
+        if self.direction_log and not self.streams:
             keys: Any = getattr(
                 self.datasets[split], "keys", self.args.lang_pairs
             )  # like main:en-de
@@ -260,6 +282,10 @@ class FsdpTranslationTask(DecodingTask):
                 self._vectorize(self.datasets[split])
 
     def get_batch_iterator(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, TrainingStream):
+            raise OptionError("Only the plugin's own trainer can read the stream. Drop --loader.")
+        if isinstance(dataset, ValidationSet):
+            return FairseqTask.get_batch_iterator(self, dataset, *args, **kwargs)
         # Not in load_dataset, after which a subclass may still wrap the corpora.
         if dataset in self.datasets.values():
             self._vectorize(dataset)

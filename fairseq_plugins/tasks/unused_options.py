@@ -10,9 +10,11 @@ from fairseq.dataclass.configs import DatasetConfig, GenerationConfig
 from omegaconf import DictConfig
 
 from fairseq_plugins.config.model_options import is_ours
+from fairseq_plugins.config.modes import is_streamed
 from fairseq_plugins.config.nodes import Node, as_dict, flag, get_option
 from fairseq_plugins.tasks.data_checks import MULTILINGUAL_TASKS, directions_of
 from fairseq_plugins.tasks.generating.search_options import search_warnings
+from fairseq_plugins.tasks.mixing.mix_options import STREAM_OPTIONS
 from fairseq_plugins.tasks.task_options import (
     FsdpTranslationConfig,
     mapping_of,
@@ -37,7 +39,7 @@ _SAMPLING = (
 )
 _TRAINING_TASK = (
     *(*_SAMPLING, "sampling_method", "sampling_temperature", "upsample_primary"),
-    *(_SHARING, "eval_bleu", "eval_bleu_args"),
+    *(_SHARING, "eval_bleu", "eval_bleu_args", "loader", *STREAM_OPTIONS),
 )
 _TRAINING_DATASET = (
     *("valid_subset", "combine_valid_subsets", "max_valid_steps", "fixed_validation_seed"),
@@ -53,8 +55,8 @@ def unused_option_problems(cfg: DictConfig) -> Iterator[str]:
     if samples and name in (*MULTILINGUAL_TASKS, "translation"):
         yield (
             "--sentencepiece-enable-sampling can't sample subwords in training, because the task "
-            "reads binarized data. Drop it. To train on several segmentations, binarize each into "
-            "a folder, and join the folders with ':'."
+            "reads binarized data. Use --task fsdp_translation with --loader stream and "
+            "--subword-sampling ALPHA."
         )
     if name in MULTILINGUAL_TASKS:
         yield from _tag_problems(cfg.task)
@@ -255,7 +257,8 @@ def _data_warnings(cfg: DictConfig) -> Iterator[str]:
 def _batch_warnings(cfg: DictConfig) -> Iterator[str]:
     """The multilingual task builds its iterator without these."""
     is_round_robin = get_option(cfg.task, "sampling_method") == "RoundRobin"
-    names = ["required_seq_len_multiple", *["data_buffer_size"] * (not is_round_robin)]
+    is_plain = not (is_round_robin or is_streamed(cfg))
+    names = ["required_seq_len_multiple", *["data_buffer_size"] * is_plain]
     if get_option(cfg.task, "_name") != "fsdp_translation":
         names += ["grouped_shuffling", *["update_ordered_indices_seed"] * is_round_robin]
         if is_round_robin and cfg.dataset.curriculum:
@@ -264,7 +267,7 @@ def _batch_warnings(cfg: DictConfig) -> Iterator[str]:
         yield f"{flag(name)} has no effect with the task {get_option(cfg.task, '_name')}."
     for name in _changed(cfg.dataset, DatasetConfig, ("gen_subset", "num_shards", "shard_id")):
         yield f"{flag(name)} has no effect on training. It is for fairseq-generate."
-    takes_single_batches = max(cfg.optimization.update_freq) == 1 and not is_round_robin
+    takes_single_batches = max(cfg.optimization.update_freq) == 1 and is_plain
     if cfg.optimization.skip_remainder_batch and takes_single_batches:
         yield (
             "--skip-remainder-batch has no effect: this task skips only a last update of fewer "

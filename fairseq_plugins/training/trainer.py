@@ -23,6 +23,7 @@ from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.ema import Ema
 from fairseq_plugins.training.logged_values import loss_in, read_tensors, takes_numbers
 from fairseq_plugins.training.strategy import Strategy
+from fairseq_plugins.training.stream_serving import open_stream
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.errors import NotGatheredError, OptionError, TrainingError
 from fsdp_mt.randomness import random_state, seed_micro_batch, set_random_state
@@ -293,10 +294,14 @@ class Trainer(TrainerAdapter):
         with self._running_the_task():
             super().begin_epoch(epoch)
 
-    def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
+    def get_train_iterator(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         for callback in self.callbacks:
             callback.before_loading_epoch()
-        return self._replace_iterator("train", super().get_train_iterator(*args, **kwargs))
+        if not getattr(self.task, "streams", False):
+            iterator = super().get_train_iterator(epoch, *args, **kwargs)
+        elif (iterator := self.iterators.get("train")) is None or iterator.next_epoch_idx != epoch:
+            iterator = open_stream(self, self.settings, epoch)
+        return self._replace_iterator("train", iterator)
 
     def get_valid_iterator(self, subset: str, *args: Any, **kwargs: Any) -> Any:
         for callback in self.callbacks:

@@ -18,6 +18,7 @@ from fsdp_mt.stream.sources import Source
 class Stage(NamedTuple):
     updates: int | None  # the last stage goes on to the end of the run, whatever this says
     corpus_weights: Mapping[str, float] | None  # None mixes the corpora by their sizes
+    option: str  # that has set the weights, for errors
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,7 @@ class Schedule:
     def of(
         cls, sources: Sequence[Source], temperature: float, stages: Sequence[Stage]
     ) -> "Schedule":
-        shares = []
-        for number, stage in enumerate(stages, 1):
-            option = f"Stage {number} of --stages" if len(stages) > 1 else "--corpus-weights"
-            shares.append(_shares(sources, temperature, stage.corpus_weights, option))
+        shares = [_shares(sources, temperature, s.corpus_weights, s.option) for s in stages]
         return cls(shares, list(itertools.accumulate(stage.updates or 0 for stage in stages[:-1])))
 
     def stage_after(self, updates: int) -> int:

@@ -19,7 +19,8 @@ def monitors_for(trainer: Trainer, display: Display | None = None) -> Iterator[C
     settings, task = trainer.settings, trainer.task
     yield Utilization(trainer)
     yield MemoryPeaks(trainer)
-    yield PerDirection(task)
+    if direction_log := getattr(task, "direction_log", None):
+        yield PerDirection(trainer, direction_log)
     yield TimeLeft(trainer, display)
     if settings.sharding and settings.sharding.cuda_graph:
         yield EagerShare()

@@ -16,6 +16,7 @@ def check_best_metric(settings: CheckpointSettings, task: Any, criterion: Any) -
     name = settings.best_checkpoint_metric
     if type(task) is FsdpTranslationTask:
         is_scored, losses = task.args.eval_bleu, [f"loss_{pair}" for pair in task.lang_pairs]
+        losses += [f"loss_corpus_{corpus}" for corpus in task.log_rows.corpora]
         scores = [*METRICS, *(f"{metric}_{pair}" for metric in METRICS for pair in task.lang_pairs)]
     elif type(task) is TranslationTask:
         is_scored, losses, scores = task.cfg.eval_bleu, [], ["bleu"]

@@ -1,6 +1,7 @@
 """`--eval-bleu`: BLEU and chrF of each direction, with the decoding shared among the ranks."""
 
 import logging
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from fairseq_plugins.config.settings import ValidationSettings
 from fairseq_plugins.inference.decoding import BATCH_TOKENS, DecodingJob, Found
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.callback import Callback
+from fairseq_plugins.training.monitors.per_direction import HIDDEN, shown_directions
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
@@ -79,14 +81,21 @@ class ValidationScores(Callback):
         for share in collectives.all_gather_objects(own, group):
             scores |= share
 
+        shown = shown_directions(self._trainer)
         for metric in METRICS:
-            values = {f"{metric}_{d.pair}": getattr(scores[d.pair], metric) for d in directions}
+            values = {str(d.pair): getattr(scores[d.pair], metric) for d in directions}
             metrics.log_scalar(metric, statistics.fmean(values.values()), priority=30, round=3)
-            for key, value in values.items():
-                metrics.log_scalar(key, value, priority=2000, round=3)
+            for name in values if shown is None else (name for name in shown if name in values):
+                metrics.log_scalar(f"{metric}_{name}", values[name], priority=2000, round=3)
+            if shown is not None:
+                each = [values.get(name, math.nan) for name in self._trainer.task.directions]
+                metrics.log_scalar_sum(HIDDEN + metric, torch.tensor(each))
         if subset not in self._signed:
             self._signed.add(subset)
-            for pair, *_ in directions:
+            pairs = [direction.pair for direction in directions]
+            if shown is not None:  # one for each signature
+                pairs = list({scores[pair].signature: pair for pair in pairs}.values())
+            for pair in pairs:
                 logger.info("Signature of %s %s: %s", subset, pair, scores[pair].signature)
 
     def _decode(

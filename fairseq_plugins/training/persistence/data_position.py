@@ -19,6 +19,7 @@ from fairseq.data.multilingual.sampled_multi_epoch_dataset import SampledMultiEp
 from fairseq_plugins.adapters.iterator_adapter import Batches, is_plain, prefetch, serve, shuffled
 from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.data.fingerprint import fingerprint
+from fairseq_plugins.data.streaming.stream_iterator import STATE, StreamIterator
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.distributed import collectives
 
@@ -58,6 +59,17 @@ def iterator_at(checkpoint: Checkpoint, trainer: Trainer, **options: Any) -> Any
     position = checkpoint.position
     epoch, shuffle = max(position["epoch"], 1), position.get("shuffle", True)
     iterator = trainer.get_train_iterator(epoch, load_dataset=True, **options)
+    if isinstance(iterator, StreamIterator) != (STATE in position):
+        if STATE in position or position.get("iterations_in_epoch"):
+            logger.warning(
+                "The checkpoint is of the other loader, so epoch %d starts again.", epoch
+            )
+        position = {"epoch": epoch, "iterations_in_epoch": 0}
+    if isinstance(iterator, StreamIterator):
+        if STATE in position:
+            dropped = position[STATE]["updates"] - (checkpoint.num_updates or 0)
+            iterator.load_state_dict(position, trainer.get_num_updates() + dropped)
+        return iterator
     if _rewind_virtual_epochs(getattr(iterator, "dataset", None), epoch):
         iterator = trainer.get_train_iterator(epoch, load_dataset=False, **options)
     if not (is_plain(iterator) and position.get("iterations_in_epoch")):

@@ -1,0 +1,1 @@
+"""The part of `fsdp_translation` that mixes corpora with the stream."""
