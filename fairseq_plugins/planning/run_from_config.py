@@ -9,12 +9,14 @@ from typing import Any
 from omegaconf import DictConfig
 
 from fairseq_plugins.config.checks import policy_problems, step_problems
-from fairseq_plugins.config.modes import compute_dtype, fsdp_options, is_sharded
+from fairseq_plugins.config.modes import compute_dtype, fsdp_options, is_sharded, is_streamed
 from fairseq_plugins.config.nodes import as_dict
-from fsdp_mt.corpus.folder import data_folders
+from fairseq_plugins.tasks.data_checks import directions_of
+from fsdp_mt.corpus.folder import binarized_pairs, corpus_folders, data_folders
 from fsdp_mt.devices import multiplies_natively
-from fsdp_mt.errors import OptionError
+from fsdp_mt.errors import DataError, OptionError
 from fsdp_mt.planning.run_description import Model, Settings, Stack
+from fsdp_mt.stream.sources import find_sources
 
 FUSED_LOSS = "fused_label_smoothed_cross_entropy"
 
@@ -37,12 +39,12 @@ def describe_model(options: dict[str, Any], vocabulary: int | None, task: dict[s
         stack("decoder", targets, encoder.width),
         tables=1 if options["share_all_embeddings"] else 2 if tied_output else 3,
         hidden_copies=1 + (str(options["activation_fn"]) != "relu" or drops_hidden),
-        dictionaries=max(2, len(targets)),
+        dictionaries=len({os.path.getsize(path) for path in (*sources, *targets)}) or 1,
     )
 
 
 def _dictionaries(task: dict[str, Any], option: str) -> tuple[Path, ...]:
-    """fairseq loads one for each language, unless an option names one for all."""
+    """Each language has a file, unless an option names one for all."""
     named = task.get("fixed_dictionary") or task.get(option)
     folders = data_folders(task.get("data"))
     own = folders[0].glob("dict.*.txt") if folders else ()
@@ -73,7 +75,7 @@ def describe_run(
     sizes = [size for size in (dataset.max_tokens, (dataset.batch_size or 0) * length) if size]
     if not sizes:
         raise OptionError("The batch size is not set. Add dataset.max_tokens.")
-    dtype = compute_dtype(cfg)
+    dtype, (pairs, sources) = compute_dtype(cfg), _training_text(cfg)
     recomputes = model["checkpoint_activations"] or model["offload_activations"]
     return Settings(
         ranks=ranks,
@@ -96,7 +98,28 @@ def describe_run(
         row_width=options.row_width,
         graphed=options.cuda_graph,
         compiled=options.compile_layers,
+        streamed=is_streamed(cfg),
+        pairs=pairs,
+        sources=sources,
     )
+
+
+def _training_text(cfg: DictConfig) -> tuple[int, int]:
+    """The pairs and the sources of the first data folder, in the run's directions."""
+    task = as_dict(cfg.task)
+    folders = [folder for folder in data_folders(task.get("data"))[:1] if folder.is_dir()]
+    split, named = cfg.dataset.train_subset, set(directions_of(cfg.task))
+    corpora = [files for folder in folders for files in corpus_folders(folder).values()]
+    pairs = {pair for files in corpora for pair in binarized_pairs(files.path, split)}
+    pairs |= {pair.reversed() for pair in pairs if named}
+    wanted = [pair for pair in pairs if not named or str(pair) in named]
+    if is_streamed(cfg):
+        return 0, sum(files.serves(pair) for files in corpora for pair in wanted)
+    try:
+        sources = find_sources(folders, split, wanted)
+    except (DataError, OSError):  # another of fairseq's formats, or what training will report
+        return 0, 0
+    return sum(each.size for each in sources if each.corpus == sources[0].corpus), len(sources)
 
 
 def _data_workers(dataset: DictConfig) -> int:

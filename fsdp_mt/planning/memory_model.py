@@ -9,6 +9,8 @@ _CPU_RUNTIME = 405e6  # Python, torch, fairseq and the kernels' caches
 _WORD = 170  # the bytes of an entry in one of fairseq's dictionaries
 _GPU_RUNTIME, _GPU_HOST_RUNTIME = 1.5e9, 2e9  # CUDA's context and NCCL's buffers; and their code
 _DATA_WORKER = 30e6  # its own objects, and the pages of the rank's that either has since changed
+_INDEXED_PAIR = 47  # what fairseq's loader holds for each pair
+_STREAM, _SOURCE, _MOST_SOURCES = 7e6, 16e3, 4096  # the sentences that the stream looks ahead to
 _SLACK = 0.25  # what an allocator holds beyond the tensors that come and go in a step
 
 
@@ -53,12 +55,12 @@ def predict(model: Model, run: Settings) -> Memory:
     step["allocator"] = _SLACK * step["activations"]
 
     words = _WORD * model.decoder.vocabulary * model.dictionaries
-    workers = {"workers": _DATA_WORKER * run.data_workers}
+    data = {"workers": _DATA_WORKER * run.data_workers, "loader": _loader(run)}
     if not run.on_gpu:
         step["activations"] += offloaded
-        return Memory({}, _whole(state | step | workers | {"runtime": _CPU_RUNTIME + words}))
+        return Memory({}, _whole(state | step | data | {"runtime": _CPU_RUNTIME + words}))
     device = step | {"runtime": _GPU_RUNTIME}
-    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME + words} | workers
+    host = {"activations": offloaded, "runtime": _GPU_HOST_RUNTIME + words} | data
     if run.offload:
         return Memory(_whole(device), _whole(state | host))
     # The largest unit is built whole on the host, and copied as it is flattened.
@@ -136,6 +138,12 @@ def _shards(model: Model, run: Settings, itemsize: int) -> float:
 def _pinned(unit: int, run: Settings, itemsize: int) -> int:
     """torch rounds pinned memory up to a power of two."""
     return 1 << (itemsize * -(-unit // run.shards) - 1).bit_length()
+
+
+def _loader(run: Settings) -> float:
+    if run.streamed:
+        return _STREAM + _SOURCE * min(run.sources, _MOST_SOURCES)
+    return _INDEXED_PAIR * run.pairs
 
 
 def _whole(parts: dict[str, float]) -> dict[str, int]:

@@ -37,7 +37,7 @@ class Model:
     decoder: Stack
     tables: int  # embeddings and output projection: 1 if all are tied, up to 3 if none is
     hidden_copies: int = 1  # that backward needs: two with GELU or activation dropout
-    dictionaries: int = 2  # that the task holds
+    dictionaries: int = 1  # that the task holds
 
     @property
     def stacks(self) -> tuple[Stack, Stack]:
@@ -86,13 +86,16 @@ class Settings:
     row_width: int = 0
     graphed: bool = False
     compiled: bool = False
+    streamed: bool = False
+    pairs: int = 0  # of the training text that is loaded at a time
+    sources: int = 0
 
     @property
     def computed_tokens(self) -> int:
         """Of a side. Rows are computed with their gaps."""
-        return (
-            math.prod(usual_shape(self.tokens, self.row_width)) if self.row_width else self.tokens
-        )
+        if not self.row_width:
+            return self.tokens
+        return math.prod(usual_shape(self.tokens, self.row_width, self.streamed))
 
     @property
     def keys(self) -> int:

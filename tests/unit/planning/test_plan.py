@@ -12,10 +12,11 @@ from fairseq_plugins.launch.recipe_runs import compose_recipe
 from fairseq_plugins.planning.planner import make_plan, warn_if_too_large
 from fsdp_mt.nn.packing import Packing
 from fsdp_mt.planning import machine
-from fsdp_mt.planning.memory_model import saved_by_layer
+from fsdp_mt.planning.memory_model import predict, saved_by_layer
 from fsdp_mt_cli.main import main
 from tests.support.commands import REPO
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse, train
+from tests.support.streams import write_folder
 from tests.support.toys import toy_task
 
 HUGE = "model=fsdp_transformer_m2m_12b dataset.max_tokens=8192 --vocab-size 128112"
@@ -181,3 +182,19 @@ def test_its_overrides_give_the_run_that_it_has_priced(start, gigabytes):
 
     first = planned(start)
     assert planned(start, *first.overrides(first.fastest())).run == first.fastest()
+
+
+def test_only_fairseqs_loader_grows_with_the_pairs(tmp_path):
+    for name, pairs in (("small", 10), ("large", 100_010)):
+        write_folder(tmp_path / name, {"en-de": pairs, "en-fr": pairs})
+    cfg = compose("common.cpu=true")
+
+    def loader(folder, name, directions=None):
+        cfg.task.update({"data": str(tmp_path / folder), "loader": name, "lang_pairs": directions})
+        plan = make_plan(cfg)
+        assert plan.model.dictionaries == 1
+        return predict(plan.model, plan.run).host["loader"]
+
+    assert loader("large", "fairseq") - loader("small", "fairseq") == 47 * 200_000
+    assert loader("large", "fairseq", "de-en") == 47 * 100_010
+    assert loader("large", "stream") == loader("small", "stream") > 0
