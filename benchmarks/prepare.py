@@ -1,9 +1,11 @@
 """Measures how `fsdp-mt prepare` grows with the corpus, and times it against fairseq's way.
 
     python -m benchmarks.prepare [--corpus PATH --pair en-de] [--scale 0.1]
+    python -m benchmarks.prepare --multi-parallel [--against CHECKOUT] [--scale 0.1]
 
 Each run is a command of its own, start-up included, on all the cores that this one may use. Memory
-is the peak of the summed resident sets of its processes, read from Linux's /proc.
+is the peak of the summed resident sets of its processes, read from Linux's /proc. The second
+form counts the CPU time of all directions of one table, and compares it with another checkout's.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import contextlib
 import itertools
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -18,12 +21,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.made_up_text import made_up_pairs, write
+from benchmarks.harness.made_up_text import made_up_pairs, made_up_rows, write
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
+from fsdp_mt.corpus.subwords import Subwords
 
 SMALL, COMPARED, LARGE, VALID = 200_000, 500_000, 2_000_000, 1000
+LANGUAGES, ROWS = ("en", "de", "fr", "es", "it", "nl", "pl", "cs", "sv", "fi"), 100_000
 CORES = len(os.sched_getaffinity(0))
 
 # sentencepiece at its best: batches on all cores, and no start-up but its own.
@@ -95,12 +100,56 @@ def stock(folder: Path, pair: Pair, size: int, model: Path) -> Cost:
     return measure(f"sentencepiece and fairseq-preprocess, {size:,} pairs", encode, binarize)
 
 
+def write_table(folder: Path, rows: int) -> None:
+    """A multi-parallel table, and a subword model for it."""
+    table = list(itertools.islice(made_up_rows(len(LANGUAGES)), rows))
+    with open(folder / "table.tsv", "w", encoding="utf-8") as file:
+        file.writelines("\t".join(row) + "\n" for row in [LANGUAGES, *table])
+    sample = itertools.chain.from_iterable(table[:2000])
+    (folder / "spm.model").write_bytes(Subwords.train(sample, 8000).model)
+
+
+def all_directions(folder: Path, checkout: Path, out: str) -> float:
+    """The CPU seconds that the code in `checkout` takes for the table, with its workers."""
+    pairs = ",".join(map("-".join, itertools.permutations(LANGUAGES, 2)))
+    command = [sys.executable, "-m", "fsdp_mt_cli", "prepare", "--pairs", pairs, "--out", out]
+    command += ["--train", "table.tsv", "--spm", "spm.model"]
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    sizes = {stat.st_ino: stat.st_size for stat in map(Path.stat, (folder / out).rglob("*.*"))}
+    print(f"{checkout!s:<40}{seconds:7.1f} CPU-seconds{sum(sizes.values()) / 1e6:7,.0f} MB on disk")
+    return seconds
+
+
+def multi_parallel(rows: int, against: Path | None) -> None:
+    print(f"All directions of {len(LANGUAGES)} languages and {rows:,} rows, on {CORES} cores")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_table(folder, rows)
+        own = all_directions(folder, Path(__file__).parents[1], "own")
+        if against:
+            other = all_directions(folder, against, "other")
+            print(f"This checkout takes {own / other:.2f} of the other's time.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--corpus", metavar="PATH", help="with 2,001,000 pairs (default: made up)")
     parser.add_argument("--pair", default="en-de")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the corpus sizes")
+    parser.add_argument("--multi-parallel", action="store_true", help="time 90 directions instead")
+    parser.add_argument("--against", metavar="CHECKOUT", type=Path, help="with --multi-parallel")
     args = parser.parse_args()
+    if args.multi_parallel:
+        if args.corpus:
+            parser.error("--multi-parallel makes its own corpus")
+        multi_parallel(round(ROWS * args.scale), args.against)
+        return
+    if args.against:
+        parser.error("--against needs --multi-parallel")
     (pair,) = parse_pairs(args.pair)
     small, compared, large = (round(size * args.scale) for size in (SMALL, COMPARED, LARGE))
 

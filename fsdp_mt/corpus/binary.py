@@ -26,7 +26,7 @@ _OVERWRITE = " #fairseq:overwrite"
 class Binarized:
     tokens: np.ndarray  # of all sentences, each with its </s>
     sizes: np.ndarray  # (sentences,)
-    unknown: collections.Counter[str]  # the characters that have no piece
+    unknown: dict[int, str]  # the characters that have no piece, for each sentence with any
 
 
 class Binarizer:
@@ -59,12 +59,15 @@ class Binarizer:
         tokens, ends = self._numbers[pieces], sizes.cumsum()
 
         spelt = self._bytes[pieces]
-        unknown = collections.Counter(spelt[spelt >= 0].astype(np.uint8).tobytes().decode())
-        lossy = np.unique(ends.searchsorted(np.flatnonzero(tokens == _UNK), "right"))
+        unknown: dict[int, str] = {}
+        for row in np.unique(ends.searchsorted(np.flatnonzero(spelt >= 0), "right")).tolist():
+            values = spelt[ends[row] - sizes[row] : ends[row]]
+            unknown[row] = values[values >= 0].astype(np.uint8).tobytes().decode()
+        lossy = np.unique(ends.searchsorted(np.flatnonzero(tokens == _UNK), "right")).tolist()
         # A dictionary that was counted from encoded text has symbols that are no pieces.
         for row, texts in zip(lossy, self._subwords.encode([lines[n] for n in lossy]), strict=True):
             tokens[ends[row] - sizes[row] : ends[row]] = [self._ids.get(t, _UNK) for t in texts]
-            unknown.update("".join(text for text in texts if text not in self._ids))
+            unknown[row] = unknown.get(row, "") + "".join(t for t in texts if t not in self._ids)
         return Binarized(np.insert(tokens, ends, EOS), sizes + 1, unknown)
 
 

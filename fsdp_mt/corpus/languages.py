@@ -96,12 +96,18 @@ def _is_contested(label: str, pair: Pair, wanted: Sequence[Pair]) -> bool:
     would from text in pt.
     """
     own = _likeness(label, pair.source)
-    for rival, partner in (*wanted, *(each.reversed() for each in wanted)):
-        if fits(label, rival) and _subtags(rival) != _subtags(pair.source):
+    for rival, partner in _claims(label, tuple(wanted)):
+        if rival != pair.source and _subtags(rival) != _subtags(pair.source):
             claim = _likeness(label, rival)
             if claim > own or (claim == own and partner == pair.target):
                 return True
     return False
+
+
+@functools.lru_cache(1024)
+def _claims(label: str, wanted: tuple[Pair, ...]) -> list[Pair]:
+    """The directions, either way, whose source fits. Thousands of directions ask for the same."""
+    return [way for each in wanted for way in (each, each.reversed()) if fits(label, way.source)]
 
 
 def _likeness(label: str, language: str) -> tuple[int, int]:

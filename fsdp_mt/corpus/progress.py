@@ -4,7 +4,9 @@ from tqdm import tqdm
 
 
 def counter(task: str, total: int | None = None) -> tqdm:
-    return tqdm(desc=task, total=total, unit=" pairs", unit_scale=True, leave=False, disable=None)
+    return tqdm(
+        desc=task, total=total, unit=" sentences", unit_scale=True, leave=False, disable=None
+    )
 
 
 def status(task: str) -> tqdm:

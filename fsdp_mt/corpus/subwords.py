@@ -84,10 +84,13 @@ class Subwords:
         """Those of the lines, once the model has normalized them."""
         return set().union(*(self._processor.normalize(_without_tabs(line)) for line in lines))
 
-    def lost_characters(self, lines: Iterable[str]) -> dict[str, int]:
-        """How often the lines have each character that normalization drops or makes a space."""
-        text = "".join(lines)
-        return {each: text.count(each) for each in sorted(set(text)) if self._loses(each)}
+    def lost_characters(self, lines: Sequence[str]) -> dict[int, str]:
+        """The characters that normalization drops or makes a space, for each line that has any."""
+        lost = "".join(filter(self._loses, set("".join(lines))))
+        if not lost:
+            return {}
+        found = map(re.compile(f"[{re.escape(lost)}]").findall, lines)
+        return {row: "".join(characters) for row, characters in enumerate(found) if characters}
 
     def _loses(self, character: str) -> bool:
         if character.isspace() or character == _SPACE:

@@ -162,6 +162,12 @@ def test_prepare_runs_beside_sentencepiece_and_fairseq():
     assert "Against sentencepiece and fairseq-preprocess" in text
 
 
+def test_prepare_times_all_directions_of_a_table():
+    text = printed(shrunk("prepare", "--multi-parallel", "--scale", 0.0002, "--against", ROOT))
+    assert text.count("CPU-seconds") == 2
+    assert "of the other's time" in text
+
+
 def test_operations_compares_attention_and_dropout():
     text = printed(shrunk("operations", ROUNDS=1))
     assert (text.count("scaled_dot_product_attention"), text.count("F.dropout")) == (8, 2)

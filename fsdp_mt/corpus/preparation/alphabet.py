@@ -5,6 +5,7 @@ of one script, those are digits, punctuation and some capitals, which a model mu
 """
 
 import collections
+import itertools
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fsdp_mt.corpus import progress
-from fsdp_mt.corpus.preparation.pair_batches import PairBatch
+from fsdp_mt.corpus.columns.text_batches import Part
 from fsdp_mt.corpus.preparation.splits import Split
 from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 
@@ -33,7 +34,7 @@ def choose_alphabet(train: Sequence[Split], workers: WorkerPool) -> Alphabet:
     counts: collections.Counter[str] = collections.Counter()
     for split in train:
         with progress.status(f"counting characters in {split.pair}"):
-            for part in workers.map(_count, split.parts(split.chosen)):
+            for part in workers.map(_count, itertools.chain(split.parts(0), split.parts(1))):
                 counts.update(part)
     return _choose(counts)
 
@@ -52,8 +53,7 @@ def _is_basic(character: str) -> bool:
     return character.isascii() or unicodedata.category(character).startswith(("P", "Sc"))
 
 
-def _count(part: tuple[PairBatch, np.ndarray]) -> dict[str, int]:
-    batch, chosen = part
-    text = "".join(map("".join, batch.read(chosen)))
+def _count(part: Part) -> dict[str, int]:
+    text = "".join(part.read())
     counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4"))
     return {chr(point): int(counts[point]) for point in counts.nonzero()[0]}

@@ -2,11 +2,12 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from fsdp_mt.corpus.preparation.pair_batches import PairBatch
+from fsdp_mt.corpus.columns.text_batches import TextBatch
 from fsdp_mt.corpus.preparation.prepare_options import Fate, FilterOptions
 
 _SHORTEST = 10  # "OK" and "Einverstanden" are a fair pair
@@ -19,10 +20,20 @@ _WEIGHTS[0xAC00:0xD7A4] = 2  # Hangul
 _WEIGHTS[0x3400:0xA000] = _WEIGHTS[0xF900:0xFB00] = _WEIGHTS[0x20000:0x40000] = 3  # Han
 
 
-def judge(filters: FilterOptions, batch: PairBatch) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's fate (pairs,), and the hashes of its sentences (2, pairs)."""
-    sides = [[_normalized(line) for line in side] for side in batch.read()]
-    lengths = np.stack([_lengths(side) for side in sides])
+class Measures(NamedTuple):
+    """What the filters need to know of each sentence."""
+
+    lengths: np.ndarray
+    hashes: np.ndarray
+
+
+def measure(batch: TextBatch) -> Measures:
+    lines = list(map(_normalized, batch.read()))
+    return Measures(_lengths(lines).astype(np.int32), _hashes(lines))
+
+
+def judge(filters: FilterOptions, lengths: np.ndarray) -> np.ndarray:
+    """Each pair's fate (pairs,), from the lengths of its sentences (2, pairs)."""
     shorter, longer = lengths.min(axis=0), lengths.max(axis=0)
     faults = {
         Fate.EMPTY: shorter == 0,
@@ -33,10 +44,14 @@ def judge(filters: FilterOptions, batch: PairBatch) -> tuple[np.ndarray, np.ndar
     for fate, has_fault in faults.items():
         if fate not in filters.keep:
             fates[has_fault & (fates == Fate.KEPT)] = fate
-    return fates, np.stack([hash_sentences(side) for side in sides])
+    return fates
 
 
-def hash_sentences(lines: Sequence[str]) -> np.ndarray:
+def hash_sentences(lines: Iterable[str]) -> np.ndarray:
+    return _hashes(map(_normalized, lines))
+
+
+def _hashes(lines: Iterable[str]) -> np.ndarray:
     digests = (hashlib.blake2b(line.encode(), digest_size=8).digest() for line in lines)
     return np.frombuffer(b"".join(digests), "<u8")
 

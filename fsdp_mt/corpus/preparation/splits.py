@@ -1,6 +1,5 @@
 """Decides which sentence pairs go into training, validation and test."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fsdp_mt.corpus import progress
+from fsdp_mt.corpus.columns.corpus_columns import CorpusColumns
+from fsdp_mt.corpus.columns.text_batches import Column, Part, Sides, TextBatch, chosen_parts
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.preparation.filters import hash_sentences, judge
-from fsdp_mt.corpus.preparation.pair_batches import PairBatch, write_batches
+from fsdp_mt.corpus.preparation.filters import Measures, hash_sentences, judge, measure
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions
 from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.readers.sources import Corpus
@@ -30,12 +30,12 @@ _NO_TEXT = hash_sentences([""])[0]
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """The sentence pairs of one split and direction. The text is on disk, in the batches."""
+    """The sentence pairs of one split and direction. The text is on disk, in batches."""
 
     name: str
     directions: Sequence[Pair]  # its own, then the reverse if that has the same corpora
     files: Sequence[Path]
-    batches: Sequence[PairBatch]
+    sides: Sides
     hashes: np.ndarray  # (2, pairs read)
     fates: np.ndarray  # (pairs read,)
     takes: Fate = Fate.KEPT  # a held-out split shares its arrays with the training split
@@ -52,9 +52,9 @@ class Split:
     def count(self, fate: Fate) -> int:
         return int(np.count_nonzero(self.fates == fate))
 
-    def parts(self, chosen: np.ndarray) -> Iterator[tuple[PairBatch, np.ndarray]]:
-        """The batches that have any of the chosen pairs, each with its part of the mask."""
-        return ((batch, chosen[batch.rows]) for batch in self.batches if chosen[batch.rows].any())
+    def parts(self, side: int) -> Iterator[Part]:
+        """Its sources for 0, and its targets for 1."""
+        return chosen_parts(self.sides[side], self.chosen)
 
     def drop(self, faulty: np.ndarray, reason: Fate) -> None:
         self.fates[faulty & (self.fates == Fate.KEPT)] = reason
@@ -67,15 +67,12 @@ def gather_splits(
     # The small sets come first, so that a fault in one of them shows at once.
     unfiltered = FilterOptions(keep=REASONS)
     given = [
-        _read(name, directions, found[name], unfiltered, scratch, workers)
+        split
         for name in found
         if name != "train"
-        for directions in _distinct(found[name])
+        for split in _read(name, found[name], unfiltered, scratch, workers)
     ]
-    train = [
-        _read("train", directions, found["train"], filters, scratch, workers)
-        for directions in _distinct(found.get("train", {}))
-    ]
+    train = list(_read("train", found.get("train", {}), filters, scratch, workers))
     if Fate.DUPLICATE not in filters.keep:
         for split in train:
             _drop_duplicates(split)
@@ -102,26 +99,36 @@ def _distinct(corpora: Corpora) -> list[list[Pair]]:
 
 
 def _read(
-    name: str,
-    directions: list[Pair],
-    corpora: Corpora,
-    filters: FilterOptions,
-    scratch: Path,
-    workers: WorkerPool,
-) -> Split:
-    pair = directions[0]
-    files = [path for corpus in corpora[pair] for path in corpus.files]
-    sentences = itertools.chain.from_iterable(corpora[pair])
-    tasks, batches = itertools.tee(write_batches(sentences, scratch / f"{name}.{pair}"))
-    fates, hashes = [], []
-    with progress.counter(f"reading {name} {pair}") as bar:
-        for batch_fates, batch_hashes in workers.map(functools.partial(judge, filters), tasks):
-            fates.append(batch_fates)
-            hashes.append(batch_hashes)
-            bar.update(len(batch_fates))
-    if not any((part != _NO_TEXT).all(axis=0).any() for part in hashes):
-        raise DataError(f"There are too few sentence pairs in {_listed(files)}: none has text.")
-    return Split(name, directions, files, list(batches), np.hstack(hashes), np.hstack(fates))
+    name: str, corpora: Corpora, filters: FilterOptions, scratch: Path, workers: WorkerPool
+) -> Iterator[Split]:
+    groups = _distinct(corpora)
+    columns = CorpusColumns((each for pair, *_ in groups for each in corpora[pair]), scratch / name)
+    tasks, batches = itertools.tee(columns.read())
+    measures: dict[TextBatch, Measures] = {}
+    with progress.counter(f"reading {name}") as bar:
+        for measured, batch in zip(workers.map(measure, tasks), batches, strict=True):
+            measures[batch] = measured
+            bar.update(batch.size)
+    for directions in groups:
+        own = corpora[directions[0]]
+        files = [path for corpus in own for path in corpus.files]
+        source, target = ([p for each in own for p in columns.sides[each][n]] for n in (0, 1))
+        lengths, hashes = _measures_of((source, target), measures)
+        if not (hashes != _NO_TEXT).all(axis=0).any():
+            raise DataError(f"There are too few sentence pairs in {_listed(files)}: none has text.")
+        yield Split(name, directions, files, (source, target), hashes, judge(filters, lengths))
+
+
+def _measures_of(sides: Sequence[Column], measures: Mapping[TextBatch, Measures]) -> Measures:
+    shape = (2, sum(part.size for part in sides[0]))
+    joined = Measures(np.empty(shape, np.int32), np.empty(shape, "<u8"))
+    for side, column in enumerate(sides):
+        start = 0
+        for part in column:
+            for whole, values in zip(joined, measures[part.batch], strict=True):
+                whole[side, start : start + part.size] = values[part.places]
+            start += part.size
+    return joined
 
 
 def _drop_duplicates(split: Split) -> None:

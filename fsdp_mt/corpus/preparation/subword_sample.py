@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fsdp_mt.corpus.columns.text_batches import chosen_parts
 from fsdp_mt.corpus.preparation.splits import Split
 
 _Sides = Sequence[tuple[Split, int]]  # where a language is: 0 for the source, 1 for the target
@@ -49,7 +50,7 @@ def _draw(sides: _Sides, count: int) -> list[str]:
     highest = _distinct_hashes(sides)[:count][-1]
     drawn: dict[int, str] = {}
     for split, side in sides:
-        for batch, chosen in split.parts(split.chosen & (split.hashes[side] <= highest)):
-            hashes = split.hashes[side, batch.rows][chosen].tolist()
-            drawn.update(zip(hashes, batch.read(chosen)[side], strict=True))
+        chosen = split.chosen & (split.hashes[side] <= highest)
+        lines = (line for part in chosen_parts(split.sides[side], chosen) for line in part.read())
+        drawn.update(zip(split.hashes[side, chosen].tolist(), lines, strict=True))
     return [drawn[key] for key in sorted(drawn)]

@@ -4,10 +4,8 @@ import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from fsdp_mt.corpus import progress
-from fsdp_mt.corpus.preparation.pair_batches import PairBatch
+from fsdp_mt.corpus.columns.text_batches import Part, united
 from fsdp_mt.corpus.preparation.prepare_options import TrainedVocabulary
 from fsdp_mt.corpus.preparation.splits import Split
 from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
@@ -29,14 +27,17 @@ def extend_vocabulary(
     model.write_bytes(base.subword_model)
     characters: set[str] = set()
     numbers: set[int] = set()
-    for split in splits:
-        sides = [side for side, code in enumerate(split.pair) if code in languages]
-        if split.name == "train" and sides:
-            survey = functools.partial(_survey, model, sides)
-            with progress.status(f"looking for new characters in {split.pair}"):
-                for found, used in workers.map(survey, split.parts(split.chosen)):
-                    characters |= found
-                    numbers |= used
+    parts = united(
+        part
+        for split in splits
+        for side, code in enumerate(split.pair)
+        if split.name == "train" and code in languages
+        for part in split.parts(side)
+    )
+    with progress.status("looking for new characters"):
+        for found, used in workers.map(functools.partial(_survey, model), parts):
+            characters |= found
+            numbers |= used
 
     subwords = Subwords(base.subword_model)
     pieces, byte_values = subwords.pieces(), subwords.byte_values()
@@ -49,11 +50,7 @@ def extend_vocabulary(
 _load = functools.lru_cache(1)(Subwords.load)  # no two runs have the same scratch folder
 
 
-def _survey(
-    model: Path, sides: Sequence[int], part: tuple[PairBatch, np.ndarray]
-) -> tuple[set[str], set[int]]:
-    """The characters of a batch's text, and the numbers of its pieces."""
-    batch, chosen = part
-    texts, subwords = batch.read(chosen), _load(model)
-    lines = [line for side in sides for line in texts[side]]
+def _survey(model: Path, part: Part) -> tuple[set[str], set[int]]:
+    """The characters of some sentences, and the numbers of their pieces."""
+    lines, subwords = part.read(), _load(model)
     return subwords.characters(lines), set().union(*subwords.encode_as_numbers(lines))

@@ -1,5 +1,6 @@
 """Data sets with a file of records for each language, like FLORES+: {"id": 0, "text": "..."}."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +30,7 @@ def pair_texts(files: tuple[Path, Path]) -> Iterator[tuple[str, str]]:
             longer, shorter = files if target is None else files[::-1]
             problem = f"has no partner, as {shorter} ends before it."
             raise error_at(longer, (source or target)[0], problem)
-        ids = [dict(zip(*record[1:], strict=False)).get("id") for record in (source, target)]
+        ids = [_id(source), _id(target)]
         if ids[0] != ids[1]:
             raise error_at(
                 files[0],
@@ -38,6 +39,18 @@ def pair_texts(files: tuple[Path, Path]) -> Iterator[tuple[str, str]]:
                 "files need the same sentences in the same order.",
             )
         yield _text(files[0], source), _text(files[1], target)
+
+
+def id_checksum(path: Path) -> bytes:
+    """The same for two files whose records pair up."""
+    checksum = hashlib.sha256()
+    for record in _records(path):
+        checksum.update(f"{_id(record)!r}\n".encode())
+    return checksum.digest()
+
+
+def _id(record: Record) -> object:
+    return dict(zip(*record[1:], strict=False)).get("id")
 
 
 def _records(path: Path) -> Iterator[Record]:

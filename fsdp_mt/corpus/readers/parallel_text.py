@@ -32,11 +32,11 @@ class ParallelText:
         return self._by_position()
 
     def _by_position(self) -> Iterator[tuple[str, str]]:
-        for source, target in itertools.zip_longest(*map(_sentences, self.files)):
+        for source, target in itertools.zip_longest(*map(read_sentences, self.files)):
             if source is not None and target is not None:
                 yield source, target
             elif (source or target or "").strip():  # blank lines at the end of one file are no harm
-                counts = [sum(1 for _ in _sentences(path)) for path in self.files]
+                counts = [sum(1 for _ in read_sentences(path)) for path in self.files]
                 units = ["segments" if is_sgml(path) else "lines" for path in self.files]
                 raise DataError(
                     f"{self.files[1]} has {counts[1]:,} {units[1]} but {self.files[0]} has "
@@ -54,7 +54,7 @@ def is_sgml(path: Path) -> bool:
     return start.startswith("<") and _SGML_TAG.search(start) is not None
 
 
-def _sentences(path: Path) -> Iterator[str]:
+def read_sentences(path: Path) -> Iterator[str]:
     if has_text_field(path):
         return read_texts(path)
     if not is_sgml(path):

@@ -102,7 +102,7 @@ class ReadOptions:
         return pair
 
     def warn(self, message: str) -> None:
-        """Say it once, although a file is read once for each direction."""
+        """Say it once, although a file is read several times."""
         if message not in self._said:
             self._said.add(message)
             logger.warning(message)

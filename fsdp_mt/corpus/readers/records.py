@@ -53,10 +53,17 @@ class RecordFile:
             else:
                 lacking, first_lacking = lacking + 1, first_lacking or record[0]
         if lacking:
-            self.options.warn(
-                f"Records of {self.path} that lack {' or '.join(sorted(self.pair))} are left out: "
-                f"{lacking:,}, the first in {in_words(first_lacking)}."
-            )
+            self.warn_of_lacking(lacking, first_lacking)
+
+    def positions(self, record: Record) -> tuple[int, int] | None:
+        """Those of its source and its target, in all records with the labels of this one."""
+        return _positions(self.path, record, self.pair, tuple(self.options.pairs))
+
+    def warn_of_lacking(self, count: int, first: Place) -> None:
+        self.options.warn(
+            f"Records of {self.path} that lack {' or '.join(sorted(self.pair))} are left out: "
+            f"{count:,}, the first in {in_words(first)}."
+        )
 
 
 def text_at(path: Path, record: Record, position: int) -> str:
