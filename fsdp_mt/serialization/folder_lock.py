@@ -24,6 +24,7 @@ _HEARTBEAT = 3.0
 _SILENCE = 30.0  # after which a holder counts as dead
 _GRACE = 2.0  # for a killed holder on this host to end
 _POLL = 0.1
+_LONG_SILENCE = 3600.0  # by the clocks of two hosts, which may disagree
 
 _ATTEMPTS = 10
 
@@ -40,14 +41,10 @@ class _Record(NamedTuple):
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold the lock file at this path, or raise an error that names the process that does."""
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
+    """Hold the lock file at this path. If a process does, `wait`, or raise an error naming it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    attempts = (_try_to_take(path) for _ in range(_ATTEMPTS))
-    if (file := next((each for each in attempts if each is not None), None)) is None:
-        raise CheckpointError(
-            f"Can't lock {path}, which keeps changing. Choose another --save-dir."
-        )
+    file = _wait_to_take(path) if wait else _take(path)
     _held.add(file)
     is_released = threading.Event()
     heart = threading.Thread(target=_beat, args=(file, path, is_released), daemon=True)
@@ -62,6 +59,55 @@ def locked(path: Path) -> Iterator[None]:
                 path.unlink()
         _held.discard(file)
         os.close(file)
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether nothing holds this lock. It doesn't wait, so a dead host's takes long to count."""
+    try:
+        with path.open("r+b") as file:
+            is_ours, record = _lock(file.fileno(), grace=0), _read(path)
+            if record and record.host == socket.gethostname() and is_ours is not None:
+                return is_ours
+            return time.time() - os.fstat(file.fileno()).st_mtime > _LONG_SILENCE
+    except FileNotFoundError:
+        return True
+    except PermissionError:  # another user's
+        return False
+
+
+def _take(path: Path) -> int:
+    attempts = (_try_to_take(path) for _ in range(_ATTEMPTS))
+    if (file := next((each for each in attempts if each is not None), None)) is None:
+        raise CheckpointError(
+            f"Can't lock {path}, which keeps changing. Choose another --save-dir."
+        )
+    return file
+
+
+def _wait_to_take(path: Path) -> int:
+    """Whoever creates the file has the lock, which is atomic even without the system's locks."""
+    seen, since = None, time.monotonic()
+    while True:
+        with contextlib.suppress(FileExistsError):
+            file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_SYNC, 0o666)
+            _lock(file)
+            _write(file, 0)
+            return file
+        if (record := _read(path)) != seen:
+            seen, since = record, time.monotonic()
+        _remove_if_dead(path, seen, is_silent=time.monotonic() - since > _SILENCE)
+        time.sleep(_POLL)
+
+
+def _remove_if_dead(path: Path, record: _Record | None, is_silent: bool) -> None:
+    is_here = record is not None and record.host == socket.gethostname()
+    if not (is_here or is_silent):
+        return
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        is_ours = _lock(file.fileno(), grace=0)  # also keeps other waiters from doing the same
+        is_dead = is_ours if is_here and is_ours is not None else is_silent
+        if is_dead and _read(path) == record and not _was_replaced(file.fileno(), path):
+            path.unlink()
 
 
 def _try_to_take(path: Path) -> int | None:
@@ -88,14 +134,14 @@ def _try_to_take(path: Path) -> int | None:
         return file
 
 
-def _lock(file: int) -> bool | None:
+def _lock(file: int, grace: float | None = None) -> bool | None:
     """Whether this process has got the system's lock. None if the file system has no locks."""
-    deadline = time.monotonic() + _GRACE
+    deadline = time.monotonic() + (_GRACE if grace is None else grace)
     while True:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 return False
             time.sleep(_POLL)
         except OSError:

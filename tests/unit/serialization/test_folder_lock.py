@@ -78,3 +78,36 @@ def test_a_holder_that_has_lost_the_lock_ends(path):
         path.unlink()
         with locked(path):
             assert first.wait(30) == 1
+
+
+@pytest.mark.parametrize("flock", LOCKS.values(), ids=LOCKS)
+def test_a_waiter_outlasts_another_hosts_holder_and_takes_over_once_it_is_dead(
+    flock, path, monkeypatch
+):
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(folder_lock, "_SILENCE", 1.0)
+    beats, read = set(), folder_lock._read
+
+    def read_and_kill(lock):
+        beats.add(read(lock))
+        if len(beats) == 15:  # polls, which take longer than the silence
+            process.kill()
+        return read(lock)
+
+    with holder(path, "elsewhere") as process:
+        monkeypatch.setattr(folder_lock, "_read", read_and_kill)
+        with locked(path, wait=True):
+            assert process.poll() is not None
+            assert read(path).pid == os.getpid()
+
+
+def test_a_lock_is_abandoned_once_its_holder_is_known_to_be_dead(path):
+    with locked(path):
+        assert not folder_lock.is_abandoned(path)
+    assert folder_lock.is_abandoned(path)
+    path.write_text(f"{socket.gethostname()} 1 0")
+    assert folder_lock.is_abandoned(path)
+    path.write_text("elsewhere 1 0")
+    assert not folder_lock.is_abandoned(path)
+    os.utime(path, (0, 0))
+    assert folder_lock.is_abandoned(path)
