@@ -5,7 +5,9 @@ import json
 import math
 import signal
 from pathlib import Path
+from typing import Any
 
+from fsdp_mt.corpus.folder import CORPUS_NAME, MAIN_CORPUS
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions, SubwordOptions
 from fsdp_mt.errors import OptionError
 from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of, positive
@@ -15,6 +17,7 @@ _CORPORA = {
     "valid": "validation corpora (default: hold out up to 1,000 training pairs a direction)",
     "test": "test corpora",
 }
+_OF_VOCABULARY = ("vocab_size", "spm", "model", "trust_checkpoint", "temperature", "sample_size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action="extend",
             help=text,
         )
-    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder")
-    parser.add_argument("--overwrite", action="store_true", help="replace a data folder at --out")
+    parser.add_argument(
+        "--out", metavar="DIR", type=Path, required=True, help="a new folder, or one to --add to"
+    )
+    parser.add_argument(
+        "--corpus",
+        metavar="NAME",
+        type=_corpus_name,
+        default=MAIN_CORPUS,
+        help="the name by which a run weights or tags this text (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--add",
+        action="store_true",
+        help="put a corpus or a direction into the data folder at --out, with its vocabulary",
+    )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace a data folder at --out, or with --add just the splits and directions given",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--workers", metavar="N", type=positive, help="default: one for each core")
     _add_filters(parser.add_argument_group("filters of the training pairs"))
@@ -67,8 +88,7 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         "--vocab-size",
         metavar="N",
         type=positive,
-        default=SubwordOptions.size,
-        help="at most (default: %(default)s)",
+        help=f"at most (default: {SubwordOptions.size})",
     )
     either.add_argument("--spm", metavar="MODEL", type=Path, help="your own sentencepiece model")
     either.add_argument(
@@ -86,8 +106,8 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         "--temperature",
         metavar="T",
         type=_at_least_one,
-        default=SubwordOptions.temperature,
-        help="1 samples languages by their size, and more evens them out (default: %(default)s)",
+        help="1 samples languages by their size, and more evens them out "
+        f"(default: {SubwordOptions.temperature})",
     )
     group.add_argument(
         "--sample-size",
@@ -98,11 +118,48 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_mt.corpus.preparation.build_folder import prepare
     from fsdp_mt.corpus.preparation.report import as_text
 
     if not (args.train or args.valid or args.test):
         raise OptionError("No corpus is given. Name one with --train, --valid or --test.")
+    if args.add:
+        _refuse_vocabulary(args)
+    vocabulary = None if args.add else _vocabulary(args)
+    # A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report = _write(args, vocabulary)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(as_text(report))
+        done = f"Added to the corpus {args.corpus} of" if args.add else "Wrote"
+        print(f"{done} {args.out}, with a vocabulary of {report['vocabulary']:,}.")
+
+
+def _write(args: argparse.Namespace, vocabulary: SubwordOptions | None) -> dict[str, Any]:
+    from fsdp_mt.corpus.additions.add_corpus import add
+    from fsdp_mt.corpus.preparation.build_folder import prepare
+
+    text = layout_of(args), {split: getattr(args, split) for split in _CORPORA}, args.out
+    filters_off = [Fate[key.upper()] for key in args.keep]
+    filters = FilterOptions(args.max_length, args.max_ratio, filters_off)
+    more = {"corpus": args.corpus, "overwrite": args.overwrite, "worker_count": args.workers}
+    if vocabulary:
+        return prepare(*text, vocabulary, filters, **more)
+    return add(*text, filters, **more)
+
+
+def _refuse_vocabulary(args: argparse.Namespace) -> None:
+    if flags := [f"--{name.replace('_', '-')}" for name in _OF_VOCABULARY if getattr(args, name)]:
+        raise OptionError(
+            f"--add takes the vocabulary of {args.out}. Leave out {' and '.join(flags)}."
+        )
+
+
+def _vocabulary(args: argparse.Namespace) -> SubwordOptions:
     if not (args.train or args.model or args.spm):
         raise OptionError(
             "Without --train, there is no text to learn subwords from. Add --train, or take a "
@@ -115,27 +172,15 @@ def run(args: argparse.Namespace) -> None:
         from fairseq_plugins.finetuning.base_model import vocabulary_of_model
 
         base = vocabulary_of_model(args.model, args.trust_checkpoint)
+    size = args.vocab_size or SubwordOptions.size
+    temperature = args.temperature or SubwordOptions.temperature
+    return SubwordOptions(args.spm, size, temperature, args.sample_size, base)
 
-    filters_off = [Fate[key.upper()] for key in args.keep]
-    # A scheduler's SIGTERM then removes the unfinished folder, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        report = prepare(
-            layout_of(args),
-            {split: getattr(args, split) for split in _CORPORA},
-            args.out,
-            SubwordOptions(args.spm, args.vocab_size, args.temperature, args.sample_size, base),
-            FilterOptions(args.max_length, args.max_ratio, filters_off),
-            overwrite=args.overwrite,
-            worker_count=args.workers,
-        )
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print(as_text(report))
-        print(f"Wrote {args.out}, with a vocabulary of {report['vocabulary']:,}.")
+
+def _corpus_name(text: str) -> str:
+    if not CORPUS_NAME.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not made of letters, digits and underscores")
+    return text
 
 
 def _at_least_one(text: str) -> float:

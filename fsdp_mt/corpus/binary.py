@@ -1,7 +1,10 @@
 """fairseq's formats, written and read without fairseq: the dictionary and the `mmap` dataset."""
 
 import collections
+import io
 import itertools
+import os
+import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ _TYPE_CODES = {np.dtype("<u2"): 8, np.dtype("<u4"): 9}
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _OTHER_FORMATS = (b"TNTIDX", b"HUFFIDX")  # of --dataset-impl lazy, cached and huffman
 _OVERWRITE = " #fairseq:overwrite"
+_PLAIN_LINE = re.compile(r"^(.*) [0-9]+$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -81,12 +85,19 @@ def dictionary_text(symbols: Sequence[str]) -> str:
 
 def read_dictionary(path: Path) -> list[str]:
     """All symbols, in the order of their ids."""
-    symbols, seen = list(_SPECIALS), set(_SPECIALS)
+    return parse_dictionary(path.read_bytes(), path)
+
+
+def parse_dictionary(content: bytes, path: Path) -> list[str]:
     try:
-        with path.open(encoding="utf-8") as file:
-            lines = [line.rstrip() for line in file]
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8").read()
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text.") from error
+    symbols = [*_SPECIALS, *_PLAIN_LINE.findall(text)]
+    if text.endswith("\n") and len(set(symbols)) == len(_SPECIALS) + text.count("\n"):
+        return symbols  # each line is plain, and has a symbol of its own
+    symbols, seen = list(_SPECIALS), set(_SPECIALS)
+    lines = [line.rstrip() for line in io.StringIO(text)]
     for number, line in enumerate(lines, 1):
         symbol, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")
         if not (space and count.strip().lstrip("+-").isdecimal()):
@@ -134,8 +145,7 @@ class DatasetReader:
     def open(cls, prefix: Path) -> "DatasetReader | None":
         """Check the lengths of both files. None stands for another of fairseq's formats."""
         index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
-        with index.open("rb") as file:
-            header = file.read(_INDEX_HEADER.size)
+        header = _read_at(index, 0, _INDEX_HEADER.size)
         index_bytes, token_bytes = index.stat().st_size, tokens.stat().st_size
         if header.startswith(_OTHER_FORMATS):
             return None
@@ -172,6 +182,15 @@ class DatasetReader:
         return np.fromfile(self.tokens, self.dtype, sizes.sum(), offset=int(offsets[0])), sizes
 
     def _entries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        sizes = np.fromfile(self.index, "<i4", stop - start, offset=SIZES_AT + 4 * start)
-        offsets = np.fromfile(self.index, "<i8", stop - start, offset=self.offsets_at + 8 * start)
-        return sizes.astype(np.int64), offsets
+        sizes = _read_at(self.index, SIZES_AT + 4 * start, 4 * (stop - start))
+        offsets = _read_at(self.index, self.offsets_at + 8 * start, 8 * (stop - start))
+        return np.frombuffer(sizes, "<i4").astype(np.int64), np.frombuffer(offsets, "<i8")
+
+
+def _read_at(path: Path, offset: int, size: int) -> bytes:
+    """Several times as fast as np.fromfile, which counts with thousands of files."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(file, size, offset)
+    finally:
+        os.close(file)

@@ -1,18 +1,58 @@
 """The files of a data folder."""
 
+import functools
 import json
 import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.errors import DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "prepared.json"
 REPORT = "report.json"
 SUBWORD_MODEL = "spm.model"
 MAIN_CORPUS = "main"
+CORPORA = "corpora"  # with a folder for each corpus but the first
+CORPUS_NAME = re.compile(r"\w+")
+SPLITS = ("train", "valid", "test")
+
+# What `prepare --add` keeps in the folder while it runs.
+LOCK = ".lock"
+DRAFTS = ".adding-"  # how their names start
+PENDING = ".commit"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The content of prepared.json."""
+
+    pairs: Sequence[Pair]
+    corpus: str | None = None  # None in a folder whose only corpus has the default name
+    splits: Mapping[str, Sequence[Pair]] | None = None  # None where each split has all the pairs
+    corpora: Sequence[str] = ()  # the others
+
+    def pairs_of(self, split: str) -> Sequence[Pair]:
+        """The directions that were prepared for it, if the folder has that split at all."""
+        return self.pairs if self.splits is None else self.splits.get(split, ())
+
+    @functools.cached_property
+    def served(self) -> frozenset[Pair]:
+        """One with only validation or test text would be trained on the files of its reverse."""
+        trained = set(self.pairs_of("train"))
+        return frozenset(p for p in self.pairs if p in trained or p.reversed() not in trained)
+
+    def text(self) -> str:
+        """With the lowest version whose readers don't misread the folder."""
+        version = 2 if self.corpora or len(self.served) < len(self.pairs) else 1
+        splits = {split: list(map(str, pairs)) for split, pairs in (self.splits or {}).items()}
+        content = {"format_version": version, "pairs": list(map(str, self.pairs))}
+        more = {"corpus": self.corpus, "splits": splits, "corpora": self.corpora}
+        return json.dumps(content | {k: v for k, v in more.items() if v}, indent=2) + "\n"
 
 
 class CorpusFiles(NamedTuple):
@@ -25,7 +65,40 @@ class CorpusFiles(NamedTuple):
 
 def corpus_folders(folder: Path) -> dict[str, CorpusFiles]:
     """The corpora of a data folder, by name. The first is the one that fairseq's loader reads."""
-    return {MAIN_CORPUS: CorpusFiles(folder, None)}
+    if not (folder / MANIFEST).is_file() or (first := read_manifest(folder)).corpus is None:
+        return {MAIN_CORPUS: CorpusFiles(folder, None)}
+    corpora = {first.corpus: CorpusFiles(folder, first.served)}
+    for name in sorted(first.corpora):
+        path = folder / CORPORA / name
+        if not (path / MANIFEST).is_file():
+            raise DataError(
+                f"{path / MANIFEST} is missing, though {folder} has the corpus {name}. Copy or "
+                "prepare the data again."
+            )
+        corpora[name] = CorpusFiles(path, read_manifest(path).served)
+    return corpora
+
+
+def file_names(folder: Path) -> set[str]:
+    """What the folder has, without what a job has not committed."""
+    with os.scandir(folder) as entries:
+        return {
+            entry.name
+            for entry in entries
+            if not entry.is_symlink() or os.path.exists(entry) or not is_pending(Path(entry))
+        }
+
+
+def is_pending(path: Path) -> bool:
+    """Whether it is one of the symbolic links by which `prepare --add` commits its files."""
+    try:
+        return PENDING in path.readlink().parts
+    except OSError:
+        return False
+
+
+def dictionary_file(folder: Path, language: str) -> Path:
+    return folder / f"dict.{language}.txt"
 
 
 def data_folders(data: object) -> list[Path]:
@@ -35,10 +108,11 @@ def data_folders(data: object) -> list[Path]:
 
 def binarized_pairs(folder: Path, split: str) -> set[Pair]:
     """The directions for which the folder has a split in fairseq's format, whoever wrote it."""
-    names = (path.name[len(split) + 1 :].split(".") for path in folder.glob(f"{split}.*-*.*.idx"))
-    pairs = {Pair(*name[0].split("-")) for name in names if name[0].count("-") == 1}
+    index = re.compile(rf"{re.escape(split)}\.([^.-]*)-([^.-]*)\..*\.idx")
+    matches = map(index.fullmatch, file_names(folder) if folder.is_dir() else ())
+    pairs = {Pair(*match.groups()) for match in matches if match}
     # Two directions with the same corpus share their files, and fairseq finds the reverse ones.
-    listed = prepared_pairs(folder) if (folder / MANIFEST).is_file() else []
+    listed = read_manifest(folder).pairs_of(split) if (folder / MANIFEST).is_file() else []
     return pairs | {pair for pair in listed if pair.reversed() in pairs}
 
 
@@ -50,6 +124,10 @@ def raw_files(folder: Path, split: str, pair: Pair) -> tuple[Path, Path]:
 
 def prepared_pairs(folder: Path) -> list[Pair]:
     """The directions of a folder that `fsdp-mt prepare` wrote."""
+    return list(read_manifest(folder).pairs)
+
+
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise DataError(
@@ -59,6 +137,17 @@ def prepared_pairs(folder: Path) -> list[Pair]:
         manifest = json.loads(path.read_text(encoding="utf-8"))
         if manifest["format_version"] > FORMAT_VERSION:
             raise DataError(f"{folder} was prepared by a newer fsdp-mt. Upgrade this one.")
-        return parse_pairs(",".join(manifest["pairs"]))
-    except (KeyError, TypeError, ValueError) as error:
+        return _parsed(manifest)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{path} is damaged. Prepare the data again.") from error
+
+
+def _parsed(manifest: dict[str, Any]) -> Manifest:
+    corpus, corpora = manifest.get("corpus"), manifest.get("corpora", [])
+    names: list[Any] = [corpus, *corpora] if corpus or corpora else []
+    if not all(map(CORPUS_NAME.fullmatch, names)):
+        raise ValueError(names)
+    splits = {
+        name: parse_pairs(",".join(each)) for name, each in manifest.get("splits", {}).items()
+    }
+    return Manifest(parse_pairs(",".join(manifest["pairs"])), corpus, splits or None, corpora)

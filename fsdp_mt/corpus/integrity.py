@@ -3,15 +3,24 @@
 import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsdp_mt.corpus.binary import EOS, DatasetReader, read_dictionary
-from fsdp_mt.corpus.folder import MANIFEST, REPORT, prepared_pairs
+from fsdp_mt.corpus.binary import EOS, DatasetReader, parse_dictionary
+from fsdp_mt.corpus.folder import (
+    MANIFEST,
+    REPORT,
+    corpus_folders,
+    dictionary_file,
+    file_names,
+    read_manifest,
+)
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import DataError
 
@@ -19,6 +28,9 @@ _FILE_NAME = re.compile(r"(.+)\.(\w+)-(\w+)\.(\2|\3)\.(?:bin|idx)")
 _PADDING = re.compile(r"madeupword\d+")
 _BLOCK = 4096  # sentences in one read
 _SAMPLED_BLOCKS = 5  # from the first to the last
+# A run with thousands of files samples so many, then reads the end of so many more, and checks
+# only the lengths of the others.
+_SAMPLED_FILES, _GLANCED_FILES, _GLANCE = 100, 1000, 64
 
 
 class Fault(NamedTuple):
@@ -28,41 +40,85 @@ class Fault(NamedTuple):
 
 def _first_difference(ours: Sequence[str], theirs: Sequence[str]) -> int | None:
     """The first id that has another symbol in each. Our text has none of fairseq's padding."""
+    if ours is theirs:
+        return None
     for number, (own, other) in enumerate(zip(ours, theirs, strict=False)):
         if own != other and not _PADDING.fullmatch(own):
             return number
     return None
 
 
+def _inode(path: Path | str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+@dataclass
+class _Known:
+    """What has been read, so that hard links and copies are not read again."""
+
+    by_inode: dict[tuple[int, int], list[str]] = field(default_factory=dict)
+    by_content: list[tuple[bytes, list[str]]] = field(default_factory=list)
+    sentences: dict[object, int] = field(default_factory=dict)  # of each sound dataset
+
+    def symbols(self, path: Path) -> list[str]:
+        if (inode := _inode(path)) not in self.by_inode:
+            content = path.read_bytes()
+            symbols = next((known for other, known in self.by_content if other == content), None)
+            if symbols is None:
+                symbols = parse_dictionary(content, path)
+                self.by_content.append((content, symbols))
+            self.by_inode[inode] = symbols
+        return self.by_inode[inode]
+
+
 class FolderCheck:
     """Reads a few blocks of each file, or with `whole` all of them."""
 
-    def __init__(self, folder: Path, whole: bool = False) -> None:
-        self.folder, self._whole = folder, whole
+    def __init__(self, folder: Path, whole: bool = False, known: _Known | None = None) -> None:
+        self.folder, self._whole, self._known = folder, whole, known or _Known()
         self._is_prepared = (folder / MANIFEST).is_file()
         self.symbols: Callable[[Path], list[str]] = functools.cache(self._read_symbols)
+        self.dictionary: Callable[[str], Path] = functools.cache(
+            functools.partial(dictionary_file, folder)
+        )
 
     @functools.cached_property
     def corpora(self) -> set[tuple[str, Pair]]:
         """The splits and directions that have files here, or that `prepare` wrote files for."""
-        matches = (_FILE_NAME.fullmatch(path.name) for path in self.folder.iterdir())
+        matches = map(_FILE_NAME.fullmatch, file_names(self.folder))
         found = {(match[1], Pair(match[2], match[3])) for match in matches if match}
-        listed = prepared_pairs(self.folder) if self._is_prepared else []
-        for split in self._report.get("splits", ("train", "valid")):
+        if not self._is_prepared:
+            return found
+        manifest = read_manifest(self.folder)
+        for split in manifest.splits or self._report.get("splits", ("train", "valid")):
             entries = self._report.get("splits", {}).get(split, {})
-            for pair in (pair for pair in listed if not entries or str(pair) in entries):
+            for pair in manifest.pairs_of(split):
                 shares_files = entries.get(str(pair)) == entries.get(str(pair.reversed()))
-                if not (shares_files and (split, pair.reversed()) in found):
+                is_listed = manifest.splits or not entries or str(pair) in entries
+                if is_listed and not (shares_files and (split, pair.reversed()) in found):
                     found.add((split, pair))
         return found
 
-    def dictionary(self, language: str) -> Path:
-        return self.folder / f"dict.{language}.txt"
+    @functools.cached_property
+    def named_corpora(self) -> dict[str, "FolderCheck"]:
+        """This check, and one for each corpus in a folder of its own. They share what they read."""
+        return {
+            name: self if path == self.folder else FolderCheck(path, self._whole, self._known)
+            for name, (path, _) in corpus_folders(self.folder).items()
+        }
 
     def problems(self) -> Iterator[Fault]:
         """Those of all corpora, each against the folder's own dictionaries."""
-        for split, pair in sorted(self.corpora):
-            yield from self.corpus_problems(split, pair, self.dictionary)
+        for check in self.named_corpora.values():
+            corpora = sorted(check.corpora)
+            languages = sorted({language for _, pair in corpora for language in pair})
+            for language in languages if check is not self else ():
+                if not (own := check.dictionary(language)).is_file():
+                    yield Fault(f"{own} is missing.")
+                yield from check.vocabulary_problems(language, self.dictionary(language))
+            for split, pair in corpora:
+                yield from check.corpus_problems(split, pair, self.dictionary)
 
     def vocabulary_problems(self, language: str, used: Path) -> Iterator[Fault]:
         """Whether the ids of this folder would mean other symbols in the dictionary `used`."""
@@ -92,24 +148,20 @@ class FolderCheck:
         """
         sides = []
         for language in pair:
-            prefix, dictionary = self.folder / f"{split}.{pair}.{language}", dictionary_of(language)
+            prefix, dictionary = f"{self.folder}/{split}.{pair}.{language}", dictionary_of(language)
             try:
                 size = len(self.symbols(dictionary)) + more_symbols
-                if reader := DatasetReader.open(prefix):
-                    self._check_tokens(reader, dictionary, size)
-                    sides.append(reader)
+                if sentences := self._checked_sentences(prefix, dictionary, size):
+                    sides.append((f"{prefix}.idx", sentences))
             except DataError as error:
                 yield Fault(str(error))
             except FileNotFoundError as error:
                 yield Fault(f"{error.filename} is missing.")
             except OSError as error:
                 yield Fault(f"{error.filename or prefix}: {error.strerror}.", "Make it readable.")
-        if len({side.sentences for side in sides}) > 1:
-            source, target = sides
-            yield Fault(
-                f"{source.index} has {source.sentences:,} sentences, but {target.index} has "
-                f"{target.sentences:,}."
-            )
+        if len({sentences for _, sentences in sides}) > 1:
+            (source, sources), (target, targets) = sides
+            yield Fault(f"{source} has {sources:,} sentences, but {target} has {targets:,}.")
 
     @functools.cached_property
     def _report(self) -> dict[str, Any]:
@@ -121,13 +173,21 @@ class FolderCheck:
         return {}
 
     def _read_symbols(self, path: Path) -> list[str]:
-        symbols, written = read_dictionary(path), self._report.get("vocabulary", 0)
+        symbols, written = self._known.symbols(path), self._report.get("vocabulary", 0)
         # The last symbols are the rarest, so a sample of the text would seldom show their loss.
         if path.parent == self.folder and path.match("dict.*.txt") and len(symbols) < written:
             raise DataError(
                 f"{path} has {len(symbols):,} symbols, but was written with {written:,}."
             )
         return symbols
+
+    def _checked_sentences(self, prefix: str, dictionary: Path, size: int) -> int | None:
+        """How many the dataset has. None stands for another of fairseq's formats."""
+        key = (_inode(f"{prefix}.idx"), _inode(f"{prefix}.bin"), size)
+        if key not in self._known.sentences and (reader := DatasetReader.open(Path(prefix))):
+            self._check_tokens(reader, dictionary, size)
+            self._known.sentences[key] = reader.sentences
+        return self._known.sentences.get(key)
 
     def _check_tokens(self, reader: DatasetReader, dictionary: Path, size: int) -> None:
         # Other tools may end their sentences otherwise, but then they do so throughout.
@@ -144,13 +204,16 @@ class FolderCheck:
                     f"{reader.tokens} is damaged, or doesn't belong to {reader.index.name}: "
                     f"sentence {stray:,} doesn't end with </s>."
                 )
-            if (unknown := tokens[(tokens < 0) | (tokens >= size)]).size:
+            if tokens.size and not 0 <= int(tokens.min()) <= int(tokens.max()) < size:
+                unknown = tokens[(tokens < 0) | (tokens >= size)]
                 raise DataError(
                     f"{reader.tokens} has the id {unknown[0]:,}, but {dictionary} has only "
                     f"{size:,} symbols."
                 )
 
     def _block_starts(self, sentences: int) -> list[int]:
+        if not self._whole and (files := len(self._known.sentences)) >= _SAMPLED_FILES:
+            return [max(0, sentences - _GLANCE)] if files < _SAMPLED_FILES + _GLANCED_FILES else []
         if self._whole or sentences <= _BLOCK * _SAMPLED_BLOCKS:
             return list(range(0, sentences, _BLOCK))
         return np.linspace(0, sentences - _BLOCK, _SAMPLED_BLOCKS, dtype=int).tolist()

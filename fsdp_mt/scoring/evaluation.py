@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from fsdp_mt.corpus.folder import prepared_pairs
+from fsdp_mt.corpus.folder import prepared_pairs, read_manifest
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.readers.parallel_text import ParallelText
 from fsdp_mt.errors import DataError
@@ -40,7 +40,8 @@ def evaluate(
     tokenize: str | None = None,
 ) -> ScoreReport:
     """`mean` is that of the directions that the data was prepared for, whatever else is scored."""
-    texts, prepared = evaluation_texts(data, split), prepared_pairs(data)
+    texts = evaluation_texts(data, split)
+    prepared = [pair for pair in prepared_pairs(data) if pair in texts]  # an added one may lack it
     others = sorted(set(texts) - set(prepared)) if zero_shot else []
     for pair in prepared + others:
         translator.task(pair)  # refuses an unknown language before any time is spent
@@ -56,9 +57,9 @@ def evaluate(
 
 
 def evaluation_texts(data: Path, split: str) -> dict[Pair, ParallelText]:
-    """Those of every direction that can be scored. The prepared ones must be among them."""
-    pairs, texts = prepared_pairs(data), find_references(data, split)
-    if not set(pairs) <= set(texts):
+    """Those of every direction that can be scored. Those prepared for the split must be there."""
+    pairs, texts = read_manifest(data).pairs_of(split), find_references(data, split)
+    if not (pairs and set(pairs) <= set(texts)):
         other, missing = ("test", "valid") if split == "valid" else ("valid", "test")
         raise DataError(
             f"{data} has no references for the split {split!r}. Use --split {other}, or prepare "

@@ -14,4 +14,5 @@ def check(folder: Path) -> Iterator[Finding]:
     elif problems := dict.fromkeys(files.problems()):
         yield from (Finding("data", fault.cause, fault.remedy) for fault in problems)
     else:
-        yield Finding("data", f"{folder} has {len(files.corpora)} corpora, and no fault")
+        count = sum(len(each.corpora) for each in files.named_corpora.values())
+        yield Finding("data", f"{folder} has {count} corpora, and no fault")

@@ -1,7 +1,6 @@
 """Turns corpora into a data folder: subwords, dictionaries and fairseq's binary files."""
 
 import contextlib
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -33,6 +32,7 @@ def prepare(
     vocabulary: SubwordOptions,
     filters: FilterOptions,
     *,
+    corpus: str = folder.MAIN_CORPUS,
     overwrite: bool = False,
     worker_count: int | None = None,
 ) -> report.Report:
@@ -57,13 +57,13 @@ def prepare(
         symbols = [*base.symbols, *added] if base else None
         files = SplitFiles(splits, subwords, symbols, scratch, workers)
         summary |= files.write(draft)
-        first, *others = (draft / f"dict.{code}.txt" for code in summary["unknown_characters"])
+        first, *others = {folder.dictionary_file(draft, c) for pair in reading.pairs for c in pair}
         first.write_bytes(dictionary_text(files.binarizer.symbols).encode())
         for path in others:
             link_or_copy(first, path)
-        manifest = {"format_version": folder.FORMAT_VERSION, "pairs": list(map(str, reading.pairs))}
-        for name, content in ((folder.REPORT, summary), (folder.MANIFEST, manifest)):
-            (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+        report.write_report(draft, summary)
+        manifest = folder.Manifest(reading.pairs, None if corpus == folder.MAIN_CORPUS else corpus)
+        (draft / folder.MANIFEST).write_text(manifest.text())
     return summary
 
 

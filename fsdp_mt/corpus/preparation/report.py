@@ -1,14 +1,17 @@
 """What `prepare` kept and dropped, as JSON and as text."""
 
 import collections
+import json
 import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tabulate import simple_separated_format, tabulate
 
+from fsdp_mt.corpus.folder import REPORT
 from fsdp_mt.corpus.preparation.prepare_options import REASONS, Fate, FilterOptions
 from fsdp_mt.corpus.preparation.splits import Split
 
@@ -55,6 +58,10 @@ def describe_unknown(characters: collections.Counter[str]) -> Report:
 def describe_lost(characters: collections.Counter[str]) -> Report:
     """By code point, as most of them are invisible."""
     return {f"U+{ord(character):04X}": count for character, count in characters.most_common()}
+
+
+def write_report(folder: Path, report: Report) -> None:
+    (folder / REPORT).write_text(json.dumps(report, indent=2) + "\n")
 
 
 def as_text(report: Report) -> str:

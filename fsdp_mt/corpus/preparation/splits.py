@@ -2,9 +2,10 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,7 @@ Corpora = Mapping[Pair, Sequence[Corpus]]
 
 _HELD_OUT_SHARE = 50  # one pair in so many
 _HELD_OUT_MOST = 1000
+_JUDGED_AT_ONCE = 200_000  # sentences, so that the temporary arrays stay small
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio: its multiples spread evenly
 _NO_TEXT = hash_sentences([""])[0]
 
@@ -56,12 +58,32 @@ class Split:
         """Its sources for 0, and its targets for 1."""
         return chosen_parts(self.sides[side], self.chosen)
 
+    def reversed(self) -> "Split":
+        """That of its second direction alone."""
+        sides, hashes = self.sides[::-1], self.hashes[::-1]
+        return replace(self, directions=self.directions[1:], sides=sides, hashes=hashes)
+
     def drop(self, faulty: np.ndarray, reason: Fate) -> None:
         self.fates[faulty & (self.fates == Fate.KEPT)] = reason
 
 
+class Reserved(NamedTuple):
+    """What a data folder has already: the hashes of its sentences, and its directions."""
+
+    test: np.ndarray = hash_sentences([])
+    valid: np.ndarray = hash_sentences([])
+    validated: Collection[Pair] = ()
+
+
+_NOTHING = Reserved()
+
+
 def gather_splits(
-    found: Mapping[str, Corpora], filters: FilterOptions, scratch: Path, workers: WorkerPool
+    found: Mapping[str, Corpora],
+    filters: FilterOptions,
+    scratch: Path,
+    workers: WorkerPool,
+    reserved: Reserved = _NOTHING,
 ) -> list[Split]:
     """Read and filter every corpus. Without validation data, some training pairs are held out."""
     # The small sets come first, so that a fault in one of them shows at once.
@@ -78,12 +100,28 @@ def gather_splits(
             _drop_duplicates(split)
     for name in ("test", "valid"):
         _keep_apart(train, [split for split in given if split.name == name], filters)
-    held_out = [] if "valid" in found else [_hold_out(split) for split in train]
+    drop_reserved(train, reserved.test)
+    # Before the folder's validation sets take them, so that a multi-parallel corpus holds out the
+    # rows that it did for the folder's other directions.
+    held_out = [] if "valid" in found else list(_held_out(train, reserved.validated))
     _keep_apart(train, held_out, filters)
+    drop_reserved(train, reserved.valid)
     for split in train:
         if not split.count(Fate.KEPT):
             raise _too_few(split, "to train on")
     return train + held_out + given
+
+
+def drop_reserved(splits: Iterable[Split], hashes: np.ndarray) -> bool:
+    """Drop the training pairs that have one of these sentences, and say whether there were any."""
+    reserved, has_dropped = _searchable(hashes), False
+    for split in splits if hashes.size else ():
+        if split.name == "train" and (is_shared := _shares(split, reserved) & split.chosen).any():
+            split.drop(is_shared, Fate.IN_VALID_OR_TEST)
+            has_dropped = True
+            if not split.count(Fate.KEPT):
+                raise _too_few(split, "to train on")
+    return has_dropped
 
 
 def _distinct(corpora: Corpora) -> list[list[Pair]]:
@@ -116,7 +154,9 @@ def _read(
         lengths, hashes = _measures_of((source, target), measures)
         if not (hashes != _NO_TEXT).all(axis=0).any():
             raise DataError(f"There are too few sentence pairs in {_listed(files)}: none has text.")
-        yield Split(name, directions, files, (source, target), hashes, judge(filters, lengths))
+        chunks = np.array_split(lengths, 1 + lengths.size // _JUDGED_AT_ONCE, axis=1)
+        fates = np.concatenate([judge(filters, chunk) for chunk in chunks])
+        yield Split(name, directions, files, (source, target), hashes, fates)
 
 
 def _measures_of(sides: Sequence[Column], measures: Mapping[TextBatch, Measures]) -> Measures:
@@ -145,12 +185,9 @@ def _keep_apart(train: Iterable[Split], others: Sequence[Split], filters: Filter
     """
     if Fate.IN_VALID_OR_TEST in filters.keep or not others:
         return
-    # These are sorted, and the last is there so that every search ends on an element.
-    reserved = np.unique(np.hstack([split.hashes[:, split.chosen] for split in others]))
-    reserved = np.append(reserved[reserved != _NO_TEXT], np.uint64(2**64 - 1))
+    reserved = _searchable(np.hstack([split.hashes[:, split.chosen] for split in others]))
     for split in train:
-        source, target = (reserved[reserved.searchsorted(side)] == side for side in split.hashes)
-        is_shared, kept = source | target, split.chosen
+        is_shared, kept = _shares(split, reserved), split.chosen
         if kept.any() and is_shared[kept].all():
             name, directions = others[0].name, " and ".join(map(str, split.directions))
             split.warnings.append(
@@ -160,6 +197,23 @@ def _keep_apart(train: Iterable[Split], others: Sequence[Split], filters: Filter
             logger.warning("WARNING: %s", split.warnings[-1])
         else:
             split.drop(is_shared, Fate.IN_VALID_OR_TEST)
+
+
+def _searchable(hashes: np.ndarray) -> np.ndarray:
+    """Sorted, and with a last one so that every search ends on an element."""
+    return np.append(np.unique(hashes[hashes != _NO_TEXT]), np.uint64(2**64 - 1))
+
+
+def _shares(split: Split, reserved: np.ndarray) -> np.ndarray:
+    source, target = (reserved[reserved.searchsorted(side)] == side for side in split.hashes)
+    return source | target
+
+
+def _held_out(train: Iterable[Split], validated: Collection[Pair]) -> Iterator[Split]:
+    for split in train:
+        if lacking := [pair for pair in split.directions if pair not in validated]:
+            held = _hold_out(split)
+            yield replace(held, directions=lacking) if split.pair in lacking else held.reversed()
 
 
 def _hold_out(train: Split) -> Split:
