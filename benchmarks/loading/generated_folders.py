@@ -29,7 +29,7 @@ def write_folder(folder: Path, directions: int, pairs: int, vocabulary: int, mea
                     sizes = shared + rng.integers(1, 6, len(shared), np.int32)
                     tokens = rng.integers(4, vocabulary, sizes.sum(), dtype)
                     tokens[sizes.cumsum() - 1] = EOS
-                    writer.add(Binarized(tokens, sizes, unknown=None))  # type: ignore[arg-type]
+                    writer.add(Binarized(tokens, sizes, unknown={}))
             for writer in writers:
                 writer.finish()
     return folder

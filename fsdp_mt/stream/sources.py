@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsdp_mt.corpus.binary import DatasetReader
-from fsdp_mt.corpus.folder import corpus_folders
+from fsdp_mt.corpus.folder import corpus_folders, file_names
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import DataError
 
@@ -53,7 +53,7 @@ def find_sources(
     parts: dict[tuple[str, Pair], Iterator[int]] = {}
     for folder in folders:
         for corpus, files in corpus_folders(folder).items():
-            names = set(os.listdir(files.path))
+            names = file_names(files.path)
             for pair in filter(files.serves, pairs):
                 numbers = parts.setdefault((corpus, pair), itertools.count())
                 found = _sides(files.path, names, split, pair)

@@ -18,7 +18,7 @@ def write_side(prefix, sizes, rng):
     tokens[sizes.cumsum() - 1] = EOS
     prefix.with_name(f"{prefix.name}.bin").unlink(missing_ok=True)
     writer = DatasetWriter(prefix, tokens.dtype)
-    writer.add(Binarized(tokens, sizes, None))
+    writer.add(Binarized(tokens, sizes, {}))
     writer.finish()
 
 
