@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_beam(parser)
     parser.add_argument("--data", metavar="DIR", type=Path, required=True, help="from `prepare`")
     parser.add_argument("--split", default="test", help="test (the default) or valid")
+    parser.add_argument("--tag", metavar="NAME", help="give each source the tag of this corpus")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument(
         "--confidence", action="store_true", help="add 95%% intervals, by sacrebleu's bootstrap"
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         confidence=args.confidence,
         zero_shot=args.zero_shot,
         tokenize=args.tokenize,
+        tag=args.tag,
     )
     if args.json:
         print(json.dumps(report, indent=2))

@@ -20,18 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_beam(parser)
     parser.add_argument("--from", dest="source", metavar="LANG", required=True)
     parser.add_argument("--to", dest="target", metavar="LANG", required=True)
+    parser.add_argument("--tag", metavar="NAME", help="give each line the tag of this corpus")
 
 
 def run(args: argparse.Namespace) -> None:
     from fairseq_plugins.translator import Translator
 
     translator, pair = Translator(args.model, args.trust_checkpoint), Pair(args.source, args.target)
-    translator.translate([], pair)  # reports on the languages before any input is awaited
+    translator.translate([], pair, tag=args.tag)  # reports on these before any input is awaited
 
     waiting: list[str] = []
 
     def answer() -> None:
-        for line in translator.translate(waiting, pair, args.beam):
+        for line in translator.translate(waiting, pair, args.beam, args.tag):
             sys.stdout.buffer.write(f"{line}\n".encode())
         sys.stdout.buffer.flush()
         waiting.clear()

@@ -14,7 +14,10 @@ from fsdp_mt.errors import OptionError, suggest
 _GROUPS = ["memory", "precision"]
 
 # These have no declared type. All that is in them is a name or a path.
-_NAMES = {"task.lang_pairs", "task.langs", "task.extra_symbols", "task.langtoks_specs"}
+_NAMES = {
+    *("task.lang_pairs", "task.langs", "task.extra_symbols", "task.langtoks_specs"),
+    "task.tagged_corpora",
+}
 _NAMES_BY_KIND = {"task.langtoks", "task.extra_data", "task.extra_lang_pairs"}
 # Those that fairseq keeps as text, each with the way to write that.
 _WRITERS = {

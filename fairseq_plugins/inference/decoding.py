@@ -51,7 +51,7 @@ class DecodingJob:
         self._task = task
         self._search = search
         self._lines = lines
-        limit = model.encoder.max_positions() - 2  # for the language token and EOS
+        limit = model.encoder.max_positions() - 2 - len(task.source_tag)  # a language token, EOS
         self._parts = list(self._encode(lines, limit))
         self._dataset = task.build_dataset_for_inference(
             [tokens for _, tokens in self._parts], [len(tokens) for _, tokens in self._parts]
@@ -133,6 +133,8 @@ class DecodingJob:
         """Each part's line number and tokens."""
         dictionary, subwords = self._task.source_dictionary, self._task.subwords
         split = subwords.encode(lines) if subwords else [line.split() for line in lines]
+        # Without a subword model, a word may be spelt like a tag.
+        unknown = dict.fromkeys(self._task.tags.values(), dictionary.unk())
         for number, pieces in enumerate(split):
             if len(pieces) > limit:
                 logger.warning(
@@ -140,7 +142,8 @@ class DecodingJob:
                     *(lines[number][:30], len(pieces), limit),
                 )
             for part in cut(pieces, limit):
-                yield number, torch.tensor([*map(dictionary.index, part), dictionary.eos()])
+                tokens = (unknown.get(token, token) for token in map(dictionary.index, part))
+                yield number, torch.tensor([*tokens, dictionary.eos()])
 
 
 def _loops(tokens: Sequence[int]) -> bool:

@@ -27,12 +27,14 @@ class Translator:
     Attributes:
         languages: those that it has tokens for.
         pairs: the directions that it was trained on.
+        tags: the corpora that it has tags for.
     """
 
     def __init__(self, model: str | Path, trust_checkpoint: bool = False) -> None:
         checkpoint = open_trained(find_checkpoint(Path(model)), trust_checkpoint)
         self._task, self._model, self.pairs = load_trained(checkpoint)
         self.languages: list[str] = list(self._task.langs)
+        self.tags: list[str] = list(self._task.tags)
         self._reported: set[Pair] = set()
         if self._task.subwords is None:
             logger.warning(
@@ -41,16 +43,19 @@ class Translator:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model.to(self._device)
 
-    def task(self, pair: Pair) -> FsdpTranslationTask:
-        """The task for one direction. Raises if the model doesn't know a language."""
-        return self._task.for_direction(pair)
+    def task(self, pair: Pair, tag: str | None = None) -> FsdpTranslationTask:
+        """The task for one direction. Raises if the model doesn't know a language or the tag."""
+        return self._task.for_direction(pair, tag)
 
     @torch.no_grad()
-    def translate(self, lines: Iterable[str], pair: Pair | str, beam: int = 5) -> list[str]:
+    def translate(
+        self, lines: Iterable[str], pair: Pair | str, beam: int = 5, tag: str | None = None
+    ) -> list[str]:
         """One translation for each line, in order. An empty line stays empty.
 
         Args:
             pair: the direction, like "en-de".
+            tag: the corpus whose tag each line gets.
         """
         if isinstance(lines, str):
             raise TypeError("translate takes a list of lines, not one string. Pass [text].")
@@ -60,7 +65,7 @@ class Translator:
             pair, *more = parse_pairs(pair)
             if more:
                 raise OptionError(f"translate takes one direction, not {1 + len(more)}.")
-        job = DecodingJob(self.task(pair), list(lines), self._model, {"beam": beam})
+        job = DecodingJob(self.task(pair, tag), list(lines), self._model, {"beam": beam})
         if pair not in self.pairs and pair not in self._reported:
             self._reported.add(pair)
             trained = textwrap.shorten(", ".join(map(str, self.pairs)), 200, placeholder=" ...")

@@ -102,7 +102,7 @@ def data_problems(cfg: DictConfig) -> list[str]:
         rest = len(problems) - _MOST_PROBLEMS
         problems[_MOST_PROBLEMS:] = [f"The data has {rest} more. Run `fsdp-mt doctor --data DIR`."]
     if is_multilingual and not problems:
-        problems += _absent_directions(uses)
+        problems += _absent_directions(uses, is_streamed(cfg))
         if not is_streamed(cfg):
             problems += [*_gaps(uses), *_file_limit_problems(cfg, uses)]
     return problems
@@ -190,15 +190,26 @@ def _dictionaries(task: Any, first: FolderCheck, direction: Pair) -> dict[str, P
     }
 
 
-def _absent_directions(uses: Sequence[_Use]) -> Iterator[str]:
+def _absent_directions(uses: Sequence[_Use], is_stream: bool) -> Iterator[str]:
+    """The stream validates what it can, since an added corpus need bring no test set."""
+
+    def prepared(use: _Use) -> list[Pair]:
+        return [pair for each in use.folders for pair in binarized_pairs(each.folder, use.split)]
+
     def present(use: _Use) -> set[str]:
-        pairs = [pair for each in use.folders for pair in binarized_pairs(each.folder, use.split)]
-        return {str(pair) for pair in pairs} | {str(pair.reversed()) for pair in pairs}
+        return {str(each) for pair in prepared(use) for each in (pair, pair.reversed())}
 
     for use in uses:
         # A lone language names monolingual data, whose files are named otherwise.
-        wanted = {name for name in use.directions or present(uses[0]) if "-" in name}
-        if absent := sorted(wanted - present(use)):
+        wanted = {name for name in use.directions or map(str, prepared(uses[0])) if "-" in name}
+        absent = sorted(wanted - present(use))
+        if is_stream and use.split != uses[0].split and 0 < len(absent) < len(wanted):
+            more = f" and {len(absent) - _MOST_PROBLEMS:,} more" * (len(absent) > _MOST_PROBLEMS)
+            logger.warning(
+                "There is no %s data for %s, so the run validates only its other directions.",
+                *(use.split, ", ".join(absent[:_MOST_PROBLEMS]) + more),
+            )
+        elif absent:
             data = os.pathsep.join(str(each.folder) for each in use.folders)
             yield (
                 f"{data} has no {use.split} data for {', '.join(absent)}. Prepare it, or leave "

@@ -9,6 +9,7 @@ from fairseq.data import Dictionary
 
 from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.errors import DataError
+from fsdp_mt.interop.tags import tag_symbol
 
 
 class Loader:
@@ -27,6 +28,13 @@ class Loader:
             for symbol in self._extra_symbols:
                 found.add_symbol(symbol)
         return found
+
+
+def add_tags(dictionaries: Iterable[Dictionary], corpora: Sequence[str]) -> None:
+    """After all symbols, language tokens included. A tag that is there already keeps its id."""
+    for dictionary in dictionaries:
+        for name in corpora:
+            dictionary.add_symbol(tag_symbol(name))
 
 
 def of_symbols(symbols: list[str]) -> Dictionary:

@@ -16,7 +16,7 @@ from omegaconf import II, DictConfig, OmegaConf
 
 from fairseq_plugins.config.nodes import Node, flag, get_option
 from fairseq_plugins.tasks.generating.search_options import search_problems
-from fairseq_plugins.tasks.mixing.mix_options import STREAM_OPTIONS
+from fairseq_plugins.tasks.mixing.mix_options import STREAM_OPTIONS, tagged_corpora_of
 from fsdp_mt.corpus.folder import binarized_pairs, corpus_folders, data_folders
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import OptionError, suggest
@@ -40,7 +40,7 @@ class FsdpTranslationConfig(FairseqDataclass):
     source_dict: Optional[str] = _option(None, "dictionary of all source languages")
     target_dict: Optional[str] = _option(None, "dictionary of all target languages")
     fixed_dictionary: Optional[str] = _option(None, "dictionary of all languages")
-    extra_symbols: Any = _option(None, "symbols that follow the dictionary's; set by finetuning")
+    extra_symbols: Any = _option(None, "symbols after the dictionary's; set from a checkpoint")
 
     encoder_langtok: Optional[str] = _option(None, "start sources with the src or tgt token")
     decoder_langtok: bool = _option(False, "start targets with their language's token")
@@ -54,6 +54,7 @@ class FsdpTranslationConfig(FairseqDataclass):
 
     loader: str = _option("fairseq", "fairseq, or stream for any number of pairs and for corpora")
     corpus_weights: Any = _option(None, "the corpora's shares of the sentences, like main=3,bt=1")
+    tagged_corpora: Any = _option(None, "corpora whose sources start with their tag, like bt,law")
     stages: Any = _option(None, 'like [{"updates": 1000, "corpus_weights": {"bt": 1}}, ...]')
     subword_sampling: float = _option(0.0, "alpha for segmenting training text anew; 0 is off")
 
@@ -150,6 +151,7 @@ def to_stock_args(cfg: DictConfig | FsdpTranslationConfig) -> Namespace:
             raise OptionError(f"{flag(name)} must be above 0, not {value}.")
     if not 0 <= args.subword_sampling < math.inf:
         raise OptionError(f"--subword-sampling must be at least 0, not {args.subword_sampling}.")
+    args.tagged_corpora = tagged_corpora_of(args.tagged_corpora)
     args.eval_bleu_args = search_of(getattr(args, "eval_bleu_args", None))
     return args
 

@@ -129,6 +129,8 @@ class FsdpTranslationTask(DecodingTask):
         pairs = stored_run.directions_to_validate(args, cfg.task, checkpoint)
         if list(map(str, pairs)) != checkpoint.language_settings["lang_pairs"]:
             args.extra_data = args.extra_lang_pairs = None
+        if args.tagged_corpora and args.loader != "stream":
+            raise OptionError("--tagged-corpora needs the stream. Use --loader stream.")
         named = dictionaries.named(args)
         task = cls.from_state(args, checkpoint.task_state, pairs)
         dictionaries.check_data(task, named)
@@ -163,6 +165,7 @@ class FsdpTranslationTask(DecodingTask):
             raise OptionError(
                 f"The task's languages or dictionaries don't agree: {error}"
             ) from error
+        dictionaries.add_tags(task.dicts.values(), args.tagged_corpora or ())
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
             logger.warning("No token names the target language. Add --decoder-langtok.")
         if (folders[0] / SUBWORD_MODEL).is_file():
@@ -191,7 +194,7 @@ class FsdpTranslationTask(DecodingTask):
         task.subword_model, task.hf_tokenizer = state["subword_model"], state.get("hf_tokenizer")
         return task
 
-    def for_direction(self, pair: Pair) -> "FsdpTranslationTask":
+    def for_direction(self, pair: Pair, tag: str | None = None) -> "FsdpTranslationTask":
         """A task that translates in one direction, and shares this one's vocabulary."""
         _check_languages(pair, self.langs)
         args = copy.copy(self.args)
@@ -201,6 +204,7 @@ class FsdpTranslationTask(DecodingTask):
             args, self.langs, self.source_dictionary, self.target_dictionary
         )
         task.subword_model, task.subwords = self.subword_model, self.subwords
+        task.tags, task.source_tag = self.tags, () if tag is None else (self.tag_id(tag),)
         return task
 
     @classmethod
@@ -343,7 +347,7 @@ class FsdpTranslationTask(DecodingTask):
         ]
         self.__dict__.update(vars(self.from_state(args, state)), _given=None, _lack_of_data=None)
         dictionaries.check_data(self, named)
-        self.hide_language_token()
+        self.hide_marks()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Refuse weights that belong to another vocabulary, and keep what the data doesn't say."""

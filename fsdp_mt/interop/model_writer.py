@@ -24,6 +24,7 @@ class Sample(NamedTuple):
     source: list[int]
     target: list[int]  # as the decoder's input
     log_probs: Tensor  # (target length, vocabulary)
+    tag: str | None = None  # the corpus whose tag the source has before the text
 
 
 class ModelWriter(abc.ABC):

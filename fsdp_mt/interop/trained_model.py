@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.interop.tags import tags_among
 
 SPECIALS = BOS, PAD, EOS, UNK = "<s>", "<pad>", "</s>", "<unk>"
 SUBWORD_FILE = "sentencepiece.bpe.model"  # where fairseq and transformers look for one of any kind
@@ -54,6 +55,21 @@ class TrainedModel:
     @property
     def target_symbols(self) -> list[str]:
         return self.task_state["target_symbols"]
+
+    @property
+    def tags(self) -> dict[str, int]:
+        """The source's id of each corpus's tag."""
+        return tags_among(self.source_symbols)
+
+    @property
+    def note_on_tags(self) -> str:
+        """A paragraph for a README whose function `translate` takes a tag."""
+        if not self.tags:
+            return ""
+        return (
+            f"The model has tags for these corpora: {', '.join(self.tags)}. To translate as for "
+            f'one of them,\ncall `translate(lines, tag="{next(iter(self.tags))}")`.\n'
+        )
 
     @property
     def trained_on(self) -> str:

@@ -26,7 +26,9 @@ class TranslationModel(Protocol):
     def task(self, pair: Pair) -> object:
         """Raises if the model doesn't know one of the languages."""
 
-    def translate(self, lines: Iterable[str], pair: Pair, beam: int) -> list[str]: ...
+    def translate(
+        self, lines: Iterable[str], pair: Pair, beam: int, tag: str | None
+    ) -> list[str]: ...
 
 
 def evaluate(
@@ -38,6 +40,7 @@ def evaluate(
     confidence: bool = False,
     zero_shot: bool = False,
     tokenize: str | None = None,
+    tag: str | None = None,
 ) -> ScoreReport:
     """`mean` is that of the directions that the data was prepared for, whatever else is scored."""
     texts = evaluation_texts(data, split)
@@ -46,7 +49,7 @@ def evaluate(
     for pair in prepared + others:
         translator.task(pair)  # refuses an unknown language before any time is spent
     rows = {
-        pair: _row(translator, pair, texts[pair], beam, confidence, tokenize)
+        pair: _row(translator, pair, texts[pair], beam, confidence, tokenize, tag)
         for pair in prepared + others
     }
     report = {str(pair): row for pair, row in rows.items()}
@@ -75,9 +78,10 @@ def _row(
     beam: int,
     confidence: bool,
     tokenize: str | None,
+    tag: str | None,
 ) -> ScoreRow:
     sources, references = read_sides(text)
-    outputs = translator.translate(sources, pair, beam)
+    outputs = translator.translate(sources, pair, beam, tag)
     if confidence:
         scores, margins = score_with_confidence(outputs, references, pair.target, tokenize)
         row = scores._asdict() | dict(zip(("bleu_ci", "chrf_ci"), margins, strict=True))

@@ -1,45 +1,14 @@
 """`fairseq-validate` gives the losses that training's validation gave."""
 
-import copy
-import functools
 import shutil
 from unittest import mock
 
 import pytest
 
-from tests.support.ranks import rank_and_size
-from tests.support.runs import OURS, PLUGIN, SHARDED, flags, parse, parse_flags, refusal, train
+from tests.support.runs import OURS, PLUGIN, SHARDED, flags, refusal, train
+from tests.support.validation import printed, validate
 
 KEYS = ("loss", "nll_loss", "loss_en-de", "loss_en-fr")
-
-
-def printed(function, *args):
-    """The figures of each subset that the call validates."""
-    from fairseq.logging.progress_bar import NoopProgressBar
-
-    found = {}
-
-    def record(bar, stats, tag=None, step=None):
-        found[tag] = dict(stats)
-
-    with mock.patch.object(NoopProgressBar, "print", record):
-        function(*args)
-    return found
-
-
-def validate(command):
-    from fairseq import options
-    from fairseq_cli import validate
-
-    rank, size = rank_and_size()
-    command += f" --distributed-world-size {size} --distributed-rank {rank}"
-    with mock.patch.object(
-        options,
-        "parse_args_and_arch",
-        functools.partial(options.parse_args_and_arch, suppress_defaults=True),
-    ):
-        given = parse_flags(command, "get_validation_parser")
-    validate.main(copy.deepcopy(parse(command, "get_validation_parser")), given)
 
 
 @pytest.fixture(scope="module")

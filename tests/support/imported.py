@@ -31,13 +31,13 @@ def decode(translator, pair, text):
 
 
 @torch.no_grad()
-def translate_greedily(translator, lines, pair):
+def translate_greedily(translator, lines, pair, tag=None):
     """With the fixed limit of 96 tokens that the tests give the other libraries.
 
     These small models often never end a sentence, and our own limit would then grow.
     """
     search = {"beam": 1, "max_len_b": 96}
-    job, found = DecodingJob(translator.task(pair), lines, translator._model, search), {}
+    job, found = DecodingJob(translator.task(pair, tag), lines, translator._model, search), {}
     for batch in job.batches():
         found |= job.decode(batch, translator._model, torch.device("cpu"))
     return job.lines(found)

@@ -24,6 +24,7 @@ from fairseq_plugins.tasks.task_options import to_stock_args
 from fairseq_plugins.tasks.translation import inference_config
 from fsdp_mt.errors import ExportError
 from fsdp_mt.interop.model_writer import ModelWriter, Sample
+from fsdp_mt.interop.tags import tag_symbol
 from fsdp_mt.interop.trained_model import SUBWORD_FILE, TrainedModel
 from fsdp_mt.serialization import torch_files
 
@@ -44,7 +45,15 @@ The `D-` lines leave pieces that spell a rare character in bytes, like `<0xE2>`,
 join those, decode the `H-` lines with sentencepiece.
 
 `fsdp-mt translate` and `fsdp-mt evaluate` take this folder too.
+{tags}"""
+
+_ON_TAGS = """
+The model has these tags of corpora: {symbols}. To use one, start each
+line with it and a space.{remark}
 """
+_ON_PIECES = """ sentencepiece would split a tag. So leave out `--bpe` and
+`--sentencepiece-model`, give lines that are already split into pieces, and join the `H-` lines'
+pieces yourself."""
 
 
 class FairseqWriter(ModelWriter):
@@ -133,8 +142,14 @@ class FairseqWriter(ModelWriter):
             pairs=self.source.trained_on,
             model=EXPORTED_MODEL,
             task=_TASK,
+            tags=self._on_tags(),
             flags=" \\\n    ".join(" ".join(flags[n : n + 3]) for n in range(0, len(flags), 3)),
         )
+
+    def _on_tags(self) -> str:
+        symbols = ", ".join(f"`{tag_symbol(name)}`" for name in self.source.tags)
+        remark = _ON_PIECES if self.source.subwords else ""
+        return _ON_TAGS.format(symbols=symbols, remark=remark) if symbols else ""
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[torch.Tensor]:
         paths = {name: str(folder / file) for name, file in self._own_dictionaries.items()}

@@ -31,16 +31,18 @@ def take_samples(source: TrainedModel, task: FsdpTranslationTask, model: Any) ->
         words = list(filter(None, (source.subwords.decode([word]).strip() for word in words[:999])))
     texts = [*_TEXTS, *(" ".join(draw.choices(words, k=_WORDS)) for _ in range(_MADE_UP_TEXTS))]
     pairs = draw.sample(source.pairs, len(source.pairs))
-    room = model.encoder.max_positions() - 3  # for the language token and EOS
+    # Each tag gets a sentence of its own.
+    tagged = [*((text, None) for text in texts), *zip(itertools.cycle(texts), source.tags)]
 
     samples = []
-    for text, pair in zip(texts, itertools.cycle(pairs)):
+    for (text, tag), pair in zip(tagged, itertools.cycle(pairs)):
+        room = model.encoder.max_positions() - 3 - bool(tag)  # for the language token and EOS
         while len(pieces := source.split(text)) > room:
             text = text[:-1].rstrip()
         if not pieces:  # its first character alone is too long
             continue
         search = {"beam": 1, "max_len_b": _LONGEST_TRANSLATION}
-        direction = task.for_direction(pair)
+        direction = task.for_direction(pair, tag)
         job, (before, after, start) = (
             DecodingJob(direction, [text], model, search),
             watch(direction),
@@ -48,7 +50,7 @@ def take_samples(source: TrainedModel, task: FsdpTranslationTask, model: Any) ->
         (found,) = job.decode(next(job.batches()), model, torch.device("cpu")).values()
         tokens = [*before, *map(task.source_dictionary.index, pieces), *after]
         target = [*start, *found][: model.decoder.max_positions() - 1]
-        samples.append(Sample(pair, text, tokens, target, log_probs(model, tokens, target)))
+        samples.append(Sample(pair, text, tokens, target, log_probs(model, tokens, target), tag))
     return samples
 
 

@@ -26,7 +26,8 @@ from fairseq_plugins.tasks.generating.constraints import (
 from fairseq_plugins.tasks.generating.given_targets import GivenTargets
 from fairseq_plugins.tasks.generating.searches import AfterLanguageToken, SourceLengthSearch
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.errors import OptionError
+from fsdp_mt.errors import OptionError, suggest
+from fsdp_mt.interop.tags import tags_among
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +39,24 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
 
     subword_model: bytes | None = None
     root: DictConfig | None = None  # the whole config, if fairseq has set the task up
+    source_tag: tuple[int, ...] = ()  # the id, if any, with which each text to translate starts
     _input_size = 0  # of the latest sentences that came from no file
 
     @functools.cached_property
     def subwords(self) -> Subwords | None:
         return Subwords(self.subword_model) if self.subword_model else None
+
+    @functools.cached_property
+    def tags(self) -> dict[str, int]:
+        """The source's id of each corpus's tag."""
+        return tags_among(self.source_dictionary.symbols)
+
+    def tag_id(self, name: str) -> int:
+        if name not in self.tags:
+            known = f"It has {', '.join(self.tags)}.{suggest(name, self.tags)}"
+            none = "It was trained without --tagged-corpora."
+            raise OptionError(f"The model has no tag {name!r}. {known if self.tags else none}")
+        return self.tags[name]
 
     @property
     def language_token(self) -> int | None:
@@ -61,10 +75,20 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
             return "from_pretrained"
         return "fairseq-generate" if self.datasets else "fairseq-interactive"
 
-    def hide_language_token(self) -> None:
-        """For fairseq's Python interface, which makes its text with the dictionary alone."""
+    @property
+    def _hidden(self) -> set[int]:
+        """The target's ids that no text shows."""
+        dictionary = self.target_dictionary
+        symbols = (self.source_dictionary[number] for number in self.tags.values())
+        hidden = {dictionary.index(symbol) for symbol in symbols if symbol in dictionary}
         if self.language_token is not None and not self.args.keep_inference_langtok:
-            self._replace_in_dictionary("string", _string_without, self.language_token)
+            hidden.add(self.language_token)
+        return hidden
+
+    def hide_marks(self) -> None:
+        """For fairseq's Python interface, which makes its text with the dictionary alone."""
+        if hidden := self._hidden:
+            self._replace_in_dictionary("string", _string_without, hidden)
 
     def _replace_in_dictionary(self, method: str, function: Any, argument: Any) -> None:
         """Have a copy of the target's call `function(original, argument, ...)` as that method."""
@@ -95,6 +119,8 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         if self.root is not None and not self.args.path:  # of `from_pretrained`
             remedy = 'give from_pretrained bpe="sentencepiece" and its sentencepiece_model'
             self._warn_of_raw_text(src_tokens, remedy)
+        if self.source_tag:
+            src_tokens = [torch.cat([one.new_tensor(self.source_tag), one]) for one in src_tokens]
         if self.args.truncate_source:
             room = room_for_source(self.args, self.args.langtoks["main"][0])
             src_tokens = [torch.cat([each[:-1][: room - 1], each[-1:]]) for each in src_tokens]
@@ -137,8 +163,8 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         generator = FairseqTask.build_generator(
             self, models, args, seq_gen_cls, extra, prefix_allowed_tokens_fn
         )
-        if self.language_token is not None and not self.args.keep_inference_langtok:
-            generator.symbols_to_strip_from_output |= {self.language_token}
+        if hidden := self._hidden:
+            generator.symbols_to_strip_from_output |= hidden
         if isinstance(generator, SequenceScorer):
             return generator if self.datasets else GivenTargets(generator, self._targets(args))
         self._mend_search(generator)
@@ -151,7 +177,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
             generator.search.stop_on_max_len = True
         if first is not None and isinstance(generator.search, _CONSTRAINED):
             generator.search = AfterLanguageToken(dictionary, generator.search, first)
-        more = (first is not None) - bool(self.args.langtoks["main"][0])
+        more = (first is not None) - bool(self.args.langtoks["main"][0]) - len(self.source_tag)
         if generator.match_source_len and more:
             generator.search = SourceLengthSearch(dictionary, more)
             generator.match_source_len, generator.max_len_a, generator.max_len_b = False, 1, 1
@@ -212,8 +238,10 @@ def _starting_with(column: Tensor, prefix: Tensor | None) -> Tensor:
 
 
 def _string_without(
-    dictionary: Dictionary, token: int, tokens: Any, *args: Any, **kwargs: Any
+    dictionary: Dictionary, hidden: set[int], tokens: Any, *args: Any, **kwargs: Any
 ) -> str:
     if len(args) < 3:  # or else the caller has said by position what to leave out
-        kwargs["extra_symbols_to_ignore"] = {token, *(kwargs.get("extra_symbols_to_ignore") or ())}
+        kwargs["extra_symbols_to_ignore"] = hidden.union(
+            kwargs.get("extra_symbols_to_ignore") or ()
+        )
     return dictionary.string(tokens, *args, **kwargs)

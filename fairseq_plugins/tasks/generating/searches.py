@@ -52,7 +52,7 @@ class SourceLengthSearch(search.LengthConstrainedBeamSearch):
     """`--match-source-len` where only one side has a language token, which fairseq would count.
 
     Args:
-        more: the target's language tokens, less the source's.
+        more: the target's language tokens, less the source's and its tag.
     """
 
     def __init__(self, dictionary: Dictionary, more: int) -> None:

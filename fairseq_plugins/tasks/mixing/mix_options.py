@@ -1,4 +1,4 @@
-"""Reads `--corpus-weights` and `--stages`, from a flag's text or a recipe's values."""
+"""Reads the options that name corpora, from a flag's text or a recipe's values."""
 
 import json
 import math
@@ -9,9 +9,19 @@ from typing import Any
 from fsdp_mt.errors import OptionError, suggest
 from fsdp_mt.stream.shares import Stage
 
-STREAM_OPTIONS = ("corpus_weights", "stages", "subword_sampling")
+STREAM_OPTIONS = ("corpus_weights", "tagged_corpora", "stages", "subword_sampling")
 
 _STAGE_EXAMPLE = '[{"updates": 1000, "corpus_weights": {"main": 1, "bt": 1}}, {"updates": 500}]'
+
+
+def tagged_corpora_of(given: Any) -> list[str] | None:
+    """YAML makes a number of a name like 2024."""
+    if isinstance(given, Mapping):
+        raise OptionError(f"--tagged-corpora takes names like bt,law, not {given!r}.")
+    if given is None:
+        return None
+    names = given if isinstance(given, list) else str(given).split(",")
+    return list(dict.fromkeys(filter(None, (str(name).strip() for name in names)))) or None
 
 
 def stages_of(args: Namespace) -> list[Stage]:

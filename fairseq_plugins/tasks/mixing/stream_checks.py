@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fairseq.dataclass.configs import DatasetConfig
 from omegaconf import DictConfig
@@ -12,8 +12,11 @@ from fairseq_plugins.config.modes import fsdp_options, stock_only_feature
 from fairseq_plugins.config.nodes import flag, get_option
 from fairseq_plugins.tasks.mixing.mix_options import STREAM_OPTIONS, stages_of, temperature_of
 from fairseq_plugins.tasks.mixing.stream_splits import sources_of
+from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
 from fsdp_mt.corpus.folder import corpus_folders, data_folders
+from fsdp_mt.errors import OptionError, suggest
 from fsdp_mt.stream.shares import Schedule, Stage
+from fsdp_mt.stream.sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +80,7 @@ def check_mix(cfg: DictConfig, args: Namespace) -> None:
                 *(corpora[0], ", ".join(corpora[1:])),
             )
         return
+    _check_tagged_corpora(args)
     sources, stages = sources_of(args, args.train_subset, with_parts=True), stages_of(args)
     Schedule.of(sources, temperature_of(args), stages)
     unnamed = dict.fromkeys(
@@ -86,7 +90,35 @@ def check_mix(cfg: DictConfig, args: Namespace) -> None:
     )
     if unnamed:
         logger.warning("No weight is given for %s, so the run doesn't read it.", ", ".join(unnamed))
+    _check_best_metric(cfg, args, sources)
     _warn_of_idle_options(cfg, args, stages)
+
+
+def _check_tagged_corpora(args: Namespace) -> None:
+    known = list({name: None for each in data_folders(args.data) for name in corpus_folders(each)})
+    for name in args.tagged_corpora or ():
+        if name not in known:
+            raise OptionError(
+                f"--tagged-corpora names the corpus {name!r}, but {args.data} has only "
+                f"{', '.join(known)}.{suggest(name, known)}"
+            )
+
+
+def _check_best_metric(cfg: DictConfig, args: Namespace, trained: Sequence[Source]) -> None:
+    """A direction or a corpus may be trained and not validated."""
+
+    def names(sources: Sequence[Source]) -> set[str]:
+        return {name for each in sources for name in (str(each.pair), f"corpus_{each.corpus}")}
+
+    metric, subset = cfg.checkpoint.best_checkpoint_metric, cfg.dataset.valid_subset.split(",")[0]
+    name = metric.partition("_")[2]
+    if name not in names(trained) or subset == VALID_ON_TRAIN:
+        return
+    if name not in names(sources_of(args, subset, with_parts=False)):
+        raise OptionError(
+            f"--best-checkpoint-metric {metric} needs {subset} data for "
+            f"{name.removeprefix('corpus_')}, and {args.data} has none. Choose another metric."
+        )
 
 
 def _warn_of_idle_options(cfg: DictConfig, args: Namespace, stages: list[Stage]) -> None:

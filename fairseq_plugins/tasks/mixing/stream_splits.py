@@ -17,11 +17,16 @@ from fsdp_mt.stream.sources import Source, find_sources
 
 
 def sources_of(args: Namespace, split: str, with_parts: bool) -> list[Source]:
-    """Several folders are parts of the training text. Other splits come from the first."""
-    folders = data_folders(args.data)[: None if split == args.train_subset else 1]
+    """Several folders are parts of the training text. Other splits come from the first.
+
+    Those may lack some directions, since an added corpus need bring no test set.
+    """
+    is_trained = split == args.train_subset
+    folders = data_folders(args.data)[: None if is_trained else 1]
     pairs = [Pair(*name.split("-")) for name in args.lang_pairs]
     sources = find_sources(folders, split, pairs, with_parts)
-    if absent := sorted(map(str, set(pairs) - {source.pair for source in sources})):
+    absent = sorted(map(str, set(pairs) - {source.pair for source in sources}))
+    if absent and (is_trained or not sources):
         more = f" and {len(absent) - 10:,} more" * (len(absent) > 10)
         raise DataError(
             f"{args.data} has no {split} data for {', '.join(absent[:10])}{more}. Prepare it, or "
@@ -67,15 +72,16 @@ def _collater(
 
 
 def _marks(task: Any, source: Source) -> Marks:
-    """They stand where fairseq's loader puts them."""
+    """Language tokens stand where fairseq's loader puts them. A tag is the start of the text."""
     args, manager, eos = task.args, task.data_manager, task.source_dictionary.eos()
     encoder_spec, decoder_spec = args.langtoks["main"]
     first = manager.get_encoder_langtok(*source.pair, encoder_spec or None)
     second = manager.get_decoder_langtok(source.pair.target, decoder_spec or None)
+    tag = (task.tag_id(source.corpus),) if source.corpus in (args.tagged_corpora or ()) else ()
     if not args.lang_tok_replacing_bos_eos:
-        return Marks(_tokens(first), (), NO_TOKEN, _tokens(second), eos)
+        return Marks(_tokens(first) + tag, (), NO_TOKEN, _tokens(second), eos)
     end = NO_TOKEN if first is None else first
-    return Marks((), (eos,) * args.keep_source_eos, end, (), eos if second is None else second)
+    return Marks(tag, (eos,) * args.keep_source_eos, end, (), eos if second is None else second)
 
 
 def _tokens(token: int | None) -> tuple[int, ...]:

@@ -12,17 +12,17 @@ from fairseq.logging import metrics
 
 from fairseq_plugins.config.settings import ValidationSettings
 from fairseq_plugins.inference.decoding import BATCH_TOKENS, DecodingJob, Found
+from fairseq_plugins.tasks.mixing.validation_texts import validation_texts
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.monitors.per_direction import HIDDEN, shown_directions
 from fairseq_plugins.training.trainer import Trainer
-from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.distributed import collectives
-from fsdp_mt.errors import DataError, OptionError
+from fsdp_mt.errors import OptionError
 from fsdp_mt.randomness import random_state, set_random_state
 from fsdp_mt.scoring import Scores, score
-from fsdp_mt.scoring.references import find_references, read_sides
+from fsdp_mt.scoring.references import read_sides
 from fsdp_mt.sharding.lockstep import lockstep
 
 logger = logging.getLogger(__name__)
@@ -121,19 +121,13 @@ class ValidationScores(Callback):
 
 
 def _directions(task: FsdpTranslationTask, subset: str, model: Any) -> Iterator[_Direction]:
-    folder, search = data_folders(task.args.data)[0], task.args.eval_bleu_args
-    pairs, texts = parse_pairs(",".join(task.lang_pairs)), find_references(folder, subset)
-    if missing := [str(pair) for pair in pairs if pair not in texts]:
-        raise DataError(
-            f"--eval-bleu needs raw references, and {folder / 'raw'} has none of {subset} for "
-            f"{', '.join(missing)}. Make the data with `fsdp-mt prepare`, or drop the flag."
-        )
+    pairs, search = parse_pairs(",".join(task.lang_pairs)), task.args.eval_bleu_args
+    texts = validation_texts(task.args, pairs, subset)
     try:
         task.for_direction(pairs[0]).build_generator([model], GenerationConfig(**search))
     except (AssertionError, ValueError) as error:
         raise OptionError(f"--eval-bleu-args can't be {search}: {error}") from error
-    for pair in pairs:
-        sources, references = read_sides(texts[pair])
-        yield _Direction(
-            pair, DecodingJob(task.for_direction(pair), sources, model, search), references
-        )
+    for pair, text, tag in texts:
+        sources, references = read_sides(text)
+        job = DecodingJob(task.for_direction(pair, tag), sources, model, search)
+        yield _Direction(pair, job, references)

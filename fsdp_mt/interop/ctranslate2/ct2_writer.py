@@ -1,5 +1,6 @@
 """A folder for CTranslate2, built from its own specification classes."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from ctranslate2 import specs
 from torch import Tensor
 
 from fsdp_mt.interop.model_writer import BEAM, ModelWriter, Sample, as_code
+from fsdp_mt.interop.tags import tag_symbol
 from fsdp_mt.interop.trained_model import EOS, SPECIALS, SUBWORD_FILE, TrainedModel
 
 _ACTIVATIONS = {
@@ -36,14 +38,14 @@ It was trained on {pairs}. From this folder, with CTranslate2 4:
 translator = ctranslate2.Translator(".")
 {subwords}
 
-def translate(lines, source="{source}", target="{target}", beam={beam}):
-    batch = [[{framed}] for line in lines]
-    search = {{"beam_size": beam, "max_decoding_length": {longest}}}
+def translate(lines, source="{source}", target="{target}", beam={beam}{tag}):
+    {tagging}batch = [[{framed}] for line in lines]
+    search = {{"beam_size": beam, "max_decoding_length": {longest}{suppressed}}}
     found = translator.translate_batch(batch, {options})
     return [{join}(each.hypotheses[0]{text}) for each in found]
 ```
 
-{caveat}"""
+{notes}"""
 
 
 class Ct2Writer(ModelWriter):
@@ -126,6 +128,12 @@ class Ct2Writer(ModelWriter):
             fields["subwords"] = (
                 f'subwords = sentencepiece.SentencePieceProcessor("{SUBWORD_FILE}")\n'
             )
+        fields |= {"tag": "", "tagging": "", "suppressed": ""}
+        if model.tags:
+            tags = json.dumps({name: [tag_symbol(name)] for name in model.tags}, ensure_ascii=False)
+            fields["tag"], fields["tagging"] = ", tag=None", f"tags = {tags}\n    "
+            fields["suppressed"] = ', "suppress_sequences": list(tags.values())'
+            pieces = f"*(tags[tag] if tag else []), {pieces}"
         if prefix := framing.start[self._given :]:
             options = f"[[{', '.join(map(as_code, prefix))}]] * len(lines), {options}"
         if forced := framing.start[1:]:
@@ -139,7 +147,7 @@ class Ct2Writer(ModelWriter):
             framed=", ".join([*map(as_code, framing.before), pieces, *map(as_code, framing.after)]),
             options=options,
             text=text,
-            caveat=self.caveat,
+            notes="\n".join(filter(None, (model.note_on_tags, self.caveat))),
         )
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[Tensor]:
@@ -147,7 +155,8 @@ class Ct2Writer(ModelWriter):
         model, translator = self.source, ctranslate2.Translator(str(folder))
         for sample in samples:
             framing = model.framing.of(sample.pair)
-            text = [*framing.before, *model.split(sample.text), *framing.after]
+            tag = [tag_symbol(sample.tag)] if sample.tag else []
+            text = [*framing.before, *tag, *model.split(sample.text), *framing.after]
             target = [model.target_symbols[number] for number in sample.target[self._given :]]
             (found,) = translator.score_batch([text], [target])
             chosen = torch.tensor([*sample.target[1:], SPECIALS.index(EOS)])

@@ -68,6 +68,11 @@ class HfVocabulary:
         return sorted({*range(len(self.symbols))}.difference(self.ids))
 
     @property
+    def tags(self) -> dict[str, int]:
+        """The export's id of each corpus's tag."""
+        return {name: self.ids[number] for name, number in self._model.tags.items()}
+
+    @property
     def can_have_src_lang(self) -> bool:
         return bool(hf_classes.src_lang_class(self._model, self._pieces))
 

@@ -32,11 +32,11 @@ tokenizer = AutoTokenizer.from_pretrained(".")
 model = AutoModelForSeq2SeqLM.from_pretrained(".")
 
 
-def translate(lines, source="{source}", target="{target}", beam={beam}):
+def translate(lines, source="{source}", target="{target}", beam={beam}{tag}):
     {steps}
     return tokenizer.batch_decode(found, skip_special_tokens=True)
 ```
-"""
+{notes}"""
 
 
 class HfWriter(ModelWriter):
@@ -85,7 +85,7 @@ class HfWriter(ModelWriter):
             "min_length": 2,  # both with the decoder's first input
             "max_length": self.source.options["max_target_positions"],
             "forced_eos_token_id": eos,
-            "suppress_tokens": [pad, *vocabulary.spare_ids],
+            "suppress_tokens": [pad, *vocabulary.spare_ids, *vocabulary.tags.values()],
         }
         starts = [vocabulary.framing.of(vocabulary.named(pair)).start for pair in self.source.pairs]
         for name, symbols in zip(_START_OPTIONS, zip(*starts, strict=True), strict=False):
@@ -137,7 +137,7 @@ class HfWriter(ModelWriter):
             steps.append("source, target = names.get(source, source), names.get(target, target)")
         if vocabulary.has_src_lang:
             steps.append("tokenizer.src_lang = source")
-        steps.append(f'batch = tokenizer({texts}, padding=True, return_tensors="pt")')
+        steps += self._batching(texts)
         for name, symbol in zip(_START_OPTIONS, vocabulary.framing.start, strict=False):
             if symbol != EOS:
                 steps.append(f"language = tokenizer.convert_tokens_to_ids({as_code(symbol)})")
@@ -148,7 +148,22 @@ class HfWriter(ModelWriter):
             pairs=self.source.trained_on,
             beam=BEAM,
             steps="\n    ".join(steps),
+            tag=", tag=None" if vocabulary.tags else "",
+            notes=f"\n{self.source.note_on_tags}" if vocabulary.tags else "",
         )
+
+    def _batching(self, texts: str) -> list[str]:
+        """A tag goes in as an id, because not every class would find it in a text."""
+        if not (tags := self._vocabulary.tags):
+            return [f'batch = tokenizer({texts}, padding=True, return_tensors="pt")']
+        return [
+            f"tags = {json.dumps(tags, ensure_ascii=False)}",
+            f'rows = tokenizer({texts})["input_ids"]',
+            "if tag:",
+            "    for row in rows:",
+            f"        row.insert({len(self._vocabulary.framing.before)}, tags[tag])",
+            'batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt")',
+        ]
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[Tensor]:
         transformers.logging.disable_progress_bar()
@@ -159,6 +174,8 @@ class HfWriter(ModelWriter):
         for sample in samples:
             source, target = ids[None, sample.source], ids[None, sample.target]
             tokens = vocabulary.encode(tokenizer, sample.text, sample.pair)
+            if sample.tag:
+                tokens.insert(len(vocabulary.framing.before), vocabulary.tags[sample.tag])
             if not vocabulary.are_alike(tokens, source[0].tolist()):
                 raise _failure(repr(sample.text), tokens, source[0].tolist())
             logits = exported(input_ids=source, decoder_input_ids=target).logits

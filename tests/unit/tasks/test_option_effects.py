@@ -152,6 +152,10 @@ ELSEWHERE = {
     "path": "test_decoding_options.py",
     "load_alignments": "test_unused_options.py, test_collation.py",
     "dataset_impl": "test_collation.py",
+    "loader": "test_stream_loader.py",
+    "subword_sampling": "test_stream.py",
+    **dict.fromkeys(("corpus_weights", "stages"), "test_corpora.py"),
+    "tagged_corpora": "test_stream_loader.py, test_corpora.py, test_tags.py",
     "eval_bleu": "test_validation_scores.py",
     "eval_bleu_args": "test_decoding_options.py, test_validation_scores.py",
 }

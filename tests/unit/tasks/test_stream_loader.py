@@ -74,6 +74,24 @@ def test_the_sentences_are_those_of_fairseqs_loader(options, split, data):
         assert is_left[0] == is_left[1]
 
 
+@pytest.mark.parametrize(
+    ("options", "place"), [("", 1), (REPLACING, 0), (f"{REPLACING} --keep-source-eos", 0)]
+)
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_a_tag_is_the_last_symbol_and_starts_the_text(options, place, split, data):
+    def read(*more):
+        task = task_of(data, options, *more, split=split)
+        if split == "train":
+            return task, set(sentences(batches_of(iterator_of(task), 60)))
+        iterator = task.get_batch_iterator(task.dataset(split), 200, max_positions=(99, 99))
+        return task, set(sentences(iterator.next_epoch_itr()))
+
+    (before, plain), (task, tagged) = read(), read("--tagged-corpora main")
+    assert task.source_dictionary.symbols == [*before.source_dictionary.symbols, "<tag:main>"]
+    tag = len(before.source_dictionary)
+    assert tagged == {((*source[:place], tag, *source[place:]), *rest) for source, *rest in plain}
+
+
 def test_workers_give_the_same_batches_and_end_with_the_iterator(data):
     import multiprocessing
 
