@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fairseq.data.multilingual.multilingual_utils import get_lang_tok
+
 TOKEN_SETTINGS = (
     "encoder_langtok",
     "decoder_langtok",
@@ -11,6 +13,12 @@ TOKEN_SETTINGS = (
     "keep_source_eos",
 )
 LANGUAGE_SETTINGS = ("lang_pairs", "langs", *TOKEN_SETTINGS, "langtoks", "langtoks_specs")
+
+
+def language_tokens(settings: Mapping[str, Any]) -> list[str]:
+    """Those of every kind of data, in the order in which fairseq adds them to a dictionary."""
+    style, specs = settings["lang_tok_style"], settings["langtoks_specs"]
+    return [get_lang_tok(code, style, spec) for spec in specs for code in settings["langs"]]
 
 
 def stored_settings(task_state: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

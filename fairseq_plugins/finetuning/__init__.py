@@ -1,1 +1,1 @@
-"""What `--finetune-from-model` takes from the model besides its weights, and how it adds rows."""
+"""What a run takes from its model or checkpoint besides the weights, and how it adds rows."""

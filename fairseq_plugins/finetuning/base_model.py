@@ -18,6 +18,7 @@ class BaseModel(NamedTuple):
     settings: dict[str, Any]  # of the languages
     task_state: dict[str, Any]
     origin: str | None  # the model that it was finetuned from in turn, as its run named it
+    saved_at: float | None
 
 
 def open_base(model: Path, trust: bool) -> BaseModel:
@@ -30,6 +31,7 @@ def open_base(model: Path, trust: bool) -> BaseModel:
         settings=checkpoint.language_settings,
         task_state=checkpoint.task_state,
         origin=checkpoint.options("checkpoint").get("finetune_from_model"),
+        saved_at=checkpoint.saved_at,
     )
 
 
@@ -46,16 +48,34 @@ def refuse_own_folder(model: Path, saving: CheckpointSettings) -> None:
 
 def base_of_run(model: Path, saving: CheckpointSettings, trust: bool) -> BaseModel:
     """A run that has begun is its own base, and so resumes after the model is gone."""
+    return _newest_base(SaveDir(saving), trust) or open_base(model, trust)
+
+
+def resumed_base(saving: CheckpointSettings, trust: bool) -> BaseModel | None:
+    """The checkpoint that the run starts from, if it has one that carries its vocabulary."""
     folder = SaveDir(saving)
-    for path in sorted(folder.checkpoints(), key=folder.last.__ne__):
-        with contextlib.suppress(CheckpointError):  # resuming reports it
-            return open_base(path, trust)
-    return open_base(model, trust)
+    if source := folder.named_source():
+        return _base_if_readable(source[1], trust)
+    return _newest_base(folder, trust)
+
+
+def _newest_base(folder: SaveDir, trust: bool) -> BaseModel | None:
+    """An older one may lack symbols that the run has added since."""
+    if last := _base_if_readable(folder.last, trust):
+        return last
+    bases = (_base_if_readable(path, trust) for path in folder.checkpoints())
+    return max(filter(None, bases), key=lambda base: base.saved_at or 0, default=None)
+
+
+def _base_if_readable(path: Path, trust: bool) -> BaseModel | None:
+    with contextlib.suppress(CheckpointError):  # resuming reports it
+        return open_base(path, trust)
+    return None
 
 
 def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:
     """What `prepare --model` builds on."""
-    path, _, settings, state, _ = open_base(model, trust)
+    path, _, settings, state, *_ = open_base(model, trust)
     if state["subword_model"] is None or state["source_symbols"] != state["target_symbols"]:
         lack = "subword model" if state["subword_model"] is None else "joint dictionary"
         raise CheckpointError(

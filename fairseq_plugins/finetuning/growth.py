@@ -4,46 +4,64 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from torch import Tensor
 
 from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.checkpoints.stored_languages import language_tokens
+from fsdp_mt.interop.tags import tag_symbol, tags_among
+from fsdp_mt.serialization.stored_tensors import read_all, with_rows
 
 logger = logging.getLogger(__name__)
 
-_TABLES = {
+TABLES = {
     "encoder.embed_tokens.weight": "source_symbols",
     "decoder.embed_tokens.weight": "target_symbols",
     "decoder.output_projection.weight": "target_symbols",
 }
+_SIDES = ("source_symbols", "target_symbols")
+
+
+def added_symbols(checkpoint: Checkpoint, now: Mapping[str, Any]) -> list[str]:
+    """Those that a task with the state `now` has after the checkpoint's. Empty if any id moves."""
+    then = checkpoint.task_state
+    if not (checkpoint.carries_vocabulary and "language_settings" in now):
+        return []
+    if any(now[side][: len(then[side])] != then[side] for side in _SIDES):
+        return []
+    return list(dict.fromkeys(each for side in _SIDES for each in now[side][len(then[side]) :]))
+
+
+def takes_up_additions(checkpoint: Checkpoint, now: Mapping[str, Any]) -> bool:
+    """Whether the task adds something, and only tags and the tokens of new languages."""
+    if not (added := added_symbols(checkpoint, now)):
+        return False
+    settings, known = now["language_settings"], checkpoint.language_settings["langs"]
+    tokens = language_tokens(settings | {"langs": [x for x in settings["langs"] if x not in known]})
+    return set(added) <= {*tokens, *map(tag_symbol, tags_among(added))}
 
 
 def grown(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint:
     """The checkpoint for a task with the state `now`. It is unchanged unless all ids are kept."""
-    then, sides = checkpoint.task_state, set(_TABLES.values())
-    if not (checkpoint.carries_vocabulary and "language_settings" in now):
-        return checkpoint
-    is_kept = all(now[side][: len(then[side])] == then[side] for side in sides)
-    if not is_kept or all(len(now[side]) == len(then[side]) for side in sides):
+    if not (added := added_symbols(checkpoint, now)):
         return checkpoint
 
-    settings = now["language_settings"]
+    settings, tags = now["language_settings"], ", ".join(tags_among(added))
     tokens = {get_lang_tok(code, settings["lang_tok_style"]) for code in settings["langs"]}
-    added = now["target_symbols"][len(then["target_symbols"]) :]
     logger.info(
-        "Adding %d symbols to the model's %d. New languages: %s",
-        *(len(added), len(then["target_symbols"])),
+        "Adding %d symbols to the model's %d. New languages: %s%s",
+        *(len(added), len(checkpoint.task_state["target_symbols"])),
         ", ".join(symbol for symbol in added if symbol in tokens) or "none",
+        tags and f". New tags: {tags}",
     )
 
     def grow(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        names = [name for name in _TABLES if name in weights]
+        names = [name for name in TABLES if name in weights]
         tied = {id(weights[name]): name for name in names}
-        larger = {key: _grow(weights[n], now[_TABLES[n]], tokens) for key, n in tied.items()}
+        larger = {key: _grow(weights[n], now[TABLES[n]], tokens) for key, n in tied.items()}
         return weights | {name: larger[id(weights[name])] for name in names}
 
-    return checkpoint.with_vocabulary({side: now[side] for side in sides}, grow)
+    return checkpoint.with_vocabulary({side: now[side] for side in _SIDES}, grow)
 
 
 def _grow(table: Tensor, symbols: list[str], tokens: set[str]) -> Tensor:
@@ -51,10 +69,9 @@ def _grow(table: Tensor, symbols: list[str], tokens: set[str]) -> Tensor:
 
     A language's token starts at the mean of the other languages' tokens.
     """
-    larger = torch.empty(len(symbols), table.size(1), dtype=table.dtype)
-    old = larger[: len(table)].copy_(table)
-    larger[len(old) :] = old.mean(dim=0)
+    old = read_all(table)
+    new = old.mean(dim=0).repeat(max(0, len(symbols) - len(old)), 1)
     rows = [row for row, symbol in enumerate(symbols) if symbol in tokens]
     if known := [row for row in rows if row < len(old)]:
-        larger[rows[len(known) :]] = old[known].mean(dim=0)
-    return larger
+        new[[row - len(old) for row in rows[len(known) :]]] = old[known].mean(dim=0)
+    return with_rows(table, new)

@@ -59,7 +59,7 @@ def take_languages(task: DictConfig, base: BaseModel) -> bool:
         dictionary = folders[0] / f"dict.{pairs[0].split('-')[0]}.txt"
         dictionary = Path(args.fixed_dictionary or args.source_dict or dictionary)
         size, symbols = _checked_size(dictionary, base), base.task_state["source_symbols"]
-        added = new_languages(_languages(args, pairs), base.settings["langs"])
+        added = new_languages(languages_of(args, pairs), base.settings["langs"])
         task.extra_symbols = symbols[size:]
         task.langs, task.lang_dict = [*base.settings["langs"], *added], None
     return bool(added) or size > len(symbols)
@@ -94,7 +94,8 @@ def _has_own_main_tokens(settings: Mapping[str, Any]) -> bool:
     return tuple((settings["langtoks"] or {}).get("main", usual)) != usual
 
 
-def _languages(args: Namespace, pairs: list[str]) -> list[str]:
+def languages_of(args: Namespace, pairs: list[str]) -> list[str]:
+    """Those that the options list, and then those of the directions. Some may come twice."""
     listed = args.langs or []
     if args.lang_dict:
         listed = Path(args.lang_dict).read_text(encoding="utf-8").split()

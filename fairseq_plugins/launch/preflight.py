@@ -17,6 +17,7 @@ from fairseq_plugins.config.idle_options import idle_options
 from fairseq_plugins.config.modes import fsdp_options, stock_only_feature
 from fairseq_plugins.config.nodes import flag, get_option, set_option
 from fairseq_plugins.config.settings import CheckpointSettings
+from fairseq_plugins.finetuning.additions import keep_ids
 from fairseq_plugins.finetuning.configuring import take_architecture, take_task
 from fairseq_plugins.tasks.data_checks import data_problems
 from fairseq_plugins.tasks.mixing.stream_checks import check_mix, loader_problems
@@ -49,6 +50,7 @@ def check_run(cfg: DictConfig) -> None:
     if args and (pairs := args.lang_pairs or pairs_in_data(args)):  # or else the task says so
         args.lang_pairs = list(map(str, parse_pairs(",".join(pairs))))
         check_mix(cfg, args)
+        keep_ids(cfg, args)
     for warning in idle_options(cfg, refused=False):
         logger.warning("%s", warning)
     if stock_feature and not cfg.checkpoint.no_save:

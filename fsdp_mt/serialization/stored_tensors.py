@@ -52,6 +52,17 @@ class Extent(NamedTuple):
                 raise CheckpointError(f"{self.path} changed while it was read. Try again.")
 
 
+class HeldBytes(NamedTuple):
+    """An extent that no file has."""
+
+    content: bytes
+    offset: int
+    size: int
+
+    def read_into(self, buffer: memoryview) -> None:
+        buffer[:] = self.content[self.offset : self.offset + self.size]
+
+
 def identify(descriptor: int) -> tuple[int, ...]:
     status = os.fstat(descriptor)
     return status.st_ino, status.st_size, status.st_mtime_ns
@@ -64,10 +75,10 @@ class StoredTensor(torch.Tensor):
     memory, beside their copies.
     """
 
-    _extents: Sequence[Extent]
+    _extents: Sequence[Extent | HeldBytes]
 
     def __new__(
-        cls, extents: Sequence[Extent], shape: Sequence[int], dtype: torch.dtype
+        cls, extents: Sequence[Extent | HeldBytes], shape: Sequence[int], dtype: torch.dtype
     ) -> "StoredTensor":
         tensor = tensor_without_data(cls, shape, dtype=dtype, device=torch.device("cpu"))
         tensor._extents = extents
@@ -92,6 +103,11 @@ class StoredTensor(torch.Tensor):
         if wanted:
             raise CheckpointError(f"A stored tensor is too short for the shape {tuple(shape)}.")
         return StoredTensor(extents, shape, self.dtype)
+
+    def with_rows(self, rows: torch.Tensor) -> "StoredTensor":
+        content = rows.to(self.dtype).reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+        extents = [*self._extents, HeldBytes(content, 0, len(content))]
+        return StoredTensor(extents, (len(self) + len(rows), *self.shape[1:]), self.dtype)
 
     def read(self) -> torch.Tensor:
         return self._read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
@@ -133,6 +149,13 @@ def flat_part(tensor: torch.Tensor, start: int, shape: Sequence[int]) -> torch.T
     if isinstance(tensor, StoredTensor):
         return tensor.part(start, shape)
     return tensor.reshape(-1).narrow(0, start, torch.Size(shape).numel()).view(shape)
+
+
+def with_rows(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """The tensor with these rows after its own. A stored tensor's own stay on disk."""
+    if not len(rows):
+        return tensor
+    return tensor.with_rows(rows) if isinstance(tensor, StoredTensor) else torch.cat([tensor, rows])
 
 
 def own_copy(tensor: torch.Tensor) -> torch.Tensor:

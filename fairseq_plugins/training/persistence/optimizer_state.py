@@ -9,6 +9,8 @@ from fairseq_plugins.checkpoints.stock_state import (
     named_optimizer_state,
     with_plain_moments,
 )
+from fairseq_plugins.finetuning.growth import added_symbols
+from fairseq_plugins.finetuning.moments import grown_optimizer
 from fairseq_plugins.training.trainer import Trainer
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import read_all
@@ -52,14 +54,20 @@ def restore(
         if _STOCK_TWIN.get(then, then) != _STOCK_TWIN.get(now, now):
             raise CheckpointError(f"It was trained with --{part} {then}, not {now}.")
 
+    task_state = trainer.task.state_dict()
+    grows = bool(added_symbols(checkpoint, task_state))
     if _can_name(trainer):
         layout = trainer.strategy.optimizer_layout()
         named = named_optimizer_state(checkpoint.state, [each.name for each in layout.trained()])
         if not getattr(trainer.optimizer.optimizer, "use_fp16_stats", False):
             named = with_plain_moments(named)
+        if grows:
+            named = grown_optimizer(named, checkpoint, task_state)
         local = shard_state(layout, named, list(trainer.optimizer.params))
     elif is_named(saved):
         raise CheckpointError("This run's optimizer steps more than the model's parameters.")
+    elif grows:
+        raise CheckpointError("This optimizer's state can't grow by new languages or tags.")
     else:
         local = read_all(saved)
     counters = local.pop("counters", {})

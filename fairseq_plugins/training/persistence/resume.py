@@ -12,7 +12,7 @@ from fairseq_plugins.checkpoints.contents import Checkpoint, Weights
 from fairseq_plugins.checkpoints.differences import differences
 from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.stock_state import without_copies
-from fairseq_plugins.finetuning.growth import grown
+from fairseq_plugins.finetuning.growth import grown, takes_up_additions
 from fairseq_plugins.finetuning.language_tokens import warn_of_moved_ids
 from fairseq_plugins.training.persistence import optimizer_state
 from fairseq_plugins.training.trainer import Trainer
@@ -99,6 +99,7 @@ def restore_weights(trainer: Trainer, checkpoint: Checkpoint, is_new_run: bool) 
     """Restore the task, the model, the criterion and the average, or list what doesn't fit."""
     if is_new_run:
         warn_of_moved_ids(checkpoint, trainer.task)
+    if is_new_run or _takes_up_additions(trainer, checkpoint):
         checkpoint = grown(checkpoint, trainer.task.state_dict())
     model_node, task_node = trainer.cfg.model, trainer.cfg.task
     problems = differences(checkpoint, model_node, task_node, trainer.task, is_new_run)
@@ -129,6 +130,12 @@ def restore_weights(trainer: Trainer, checkpoint: Checkpoint, is_new_run: bool) 
         average = _as_in_the_model(trainer, checkpoint.average or {})
         average = {name: average.get(name, tensor) for name, tensor in weights.items()}
         trainer.ema.restore(average, ema.ema_fp32)
+
+
+def _takes_up_additions(trainer: Trainer, checkpoint: Checkpoint) -> bool:
+    """Only the stream can go on through data that has grown."""
+    streams = getattr(trainer.task, "streams", False)
+    return streams and takes_up_additions(checkpoint, trainer.task.state_dict())
 
 
 def _as_in_the_model(trainer: Trainer, stored: Weights) -> Weights:
