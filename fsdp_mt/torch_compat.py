@@ -101,6 +101,15 @@ cpu_has_bf16_units = torch.cpu._is_avx512_bf16_supported
 never_compiled = torch._disable_dynamo
 
 
+# Data
+
+
+def end_workers_of(batches: Any) -> None:
+    """Those of a DataLoader's iterator, which otherwise last until it is collected."""
+    if hasattr(batches, "_shutdown_workers"):
+        batches._shutdown_workers()
+
+
 # Process groups
 
 

@@ -58,7 +58,7 @@ def _measure(data: Path, overrides: list[str], saves: bool) -> dict[str, float]:
         found["Pass's end, s"] = _end_of_pass(iterator)
         raise _Measured
 
-    Trainer.train_step = timed_step  # type: ignore[method-assign,assignment]
+    Trainer.train_step = timed_step  # type: ignore[method-assign]
     options = [f"task.data={data}", "task.loader=stream", "common.cpu=true", *overrides]
     try:
         main(["train", "tiny", f"checkpoint.save_dir={data}-run", *options])

@@ -18,7 +18,7 @@ from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.data.open_files import file_limit_problems
 from fairseq_plugins.tasks.task_options import mapping_of, names_of, text_of
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
-from fsdp_mt.corpus.folder import binarized_pairs, corpus_folders, data_folders
+from fsdp_mt.corpus.folder import binarized_pairs, data_folders
 from fsdp_mt.corpus.integrity import FolderCheck
 from fsdp_mt.corpus.pairs import Pair
 
@@ -78,9 +78,10 @@ def data_problems(cfg: DictConfig) -> list[str]:
     check_of = functools.cache(FolderCheck)
 
     def corpora_in(paths: Sequence[Path]) -> list[FolderCheck]:
+        checks = list(map(check_of, paths))
         if is_streamed(cfg):
-            paths = [files.path for path in paths for files in corpus_folders(path).values()]
-        return list(map(check_of, paths))
+            return [corpus for check in checks for corpus in check.named_corpora.values()]
+        return checks
 
     folders, train = corpora_in(data_folders(data)), cfg.dataset.train_subset
     validated = corpora_in(data_folders(data)[:1])

@@ -15,13 +15,11 @@ from fsdp_mt.stream.cutting import BatchLimits
 def open_stream(trainer: TrainerAdapter, settings: RunSettings, epoch: int) -> StreamIterator:
     task, data, split = trainer.task, settings.data, trainer.cfg.dataset.train_subset
     task.load_dataset(split)
-    longest = utils.resolve_max_positions(
+    source, target = utils.resolve_max_positions(
         task.max_positions(), trainer.model.max_positions(), data.max_tokens
     )
-    limits = BatchLimits(
-        *(data.max_tokens, data.batch_size, data.required_batch_size_multiple),
-        *(settings.step.rows, *longest),
-    )
+    sizes = data.max_tokens, data.batch_size, data.required_batch_size_multiple
+    limits = BatchLimits(*sizes, settings.step.rows, source, target)
     serving = Serving(
         limits=limits,
         seed=settings.step.seed,

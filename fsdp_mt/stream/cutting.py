@@ -51,7 +51,8 @@ def _in_order(pool: Sentences, tokens: int, most: int) -> Cut:
     """Rows are fullest with all lengths in a batch, as the short sentences fill the gaps."""
     sides = (pool.source_lengths, pool.target_lengths)
     source, target = (np.concatenate([[0], lengths.cumsum()]) for lengths in sides)
-    indices, batches, start = np.arange(pool.number), [], 0
+    batches: list[np.ndarray] = []
+    indices, start = np.arange(pool.number), 0
     while True:
         stop = min(
             int(source.searchsorted(source[start] + tokens, "right")) - 1,

@@ -76,6 +76,9 @@ class Place(NamedTuple):
 class MicroBatches:
     """Every rank plans all of them, from lengths alone."""
 
+    _pool: _Pool
+    _draws: Draws
+
     def __init__(self, catalog: Catalog, limits: BatchLimits, mix: Mix) -> None:
         self._catalog, self._limits = catalog, limits
         self._begin(mix, Cursors.at_start(len(catalog.sources)), 0)

@@ -62,7 +62,7 @@ def _shares(
         )
     shares = np.zeros(len(sources))
     for name, weight in weights.items():
-        own = np.flatnonzero(corpora == name)
+        own = np.flatnonzero(corpora == name).tolist()
         shares[own] = weight / total * _by_direction([sources[n] for n in own], temperature)
     return shares
 

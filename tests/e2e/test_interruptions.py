@@ -34,6 +34,7 @@ class Draw(NamedTuple):
     blow: str
     victim: str
     launcher: str | None  # None starts it warm
+    loader: str
     saving: str
     resumes: bool  # whether the job that is hit has itself started from a checkpoint
     updates: int  # the blow comes after so many, and 0 puts it into the start
@@ -48,6 +49,7 @@ def draw(seed):
     return Draw(
         *BLOWS[seed % len(BLOWS)],
         launcher,
+        "--loader stream" * (seed % 3 == 2),
         f"{rng.choice(['', SHARDED])} {rng.choice(['', '--write-checkpoints-asynchronously'])}",
         resumes=rng.random() < 0.5,
         updates=updates,
@@ -89,9 +91,10 @@ def start_warm():
 @pytest.fixture(scope="module")
 def unbroken(data, ranks, tmp_path_factory):
     @functools.cache
-    def run(updates):
+    def run(loader, updates):
         folder = tmp_path_factory.mktemp("unbroken")
-        return folder, ranks(2).run(train, flags(data, folder, *RUN, f"--max-update {updates}"))[0]
+        command = flags(data, folder, *RUN, loader, f"--max-update {updates}")
+        return folder, ranks(2).run(train, command)[0]
 
     return run
 
@@ -101,7 +104,7 @@ def test_an_interrupted_job_leaves_nothing_in_the_way_and_resumes(
     seed, start_warm, unbroken, data, ranks, tmp_path
 ):
     drawn, folder = draw(seed), tmp_path / "run"
-    command = flags(data, folder, *RUN, SAVES, drawn.saving)
+    command = flags(data, folder, *RUN, drawn.loader, SAVES, drawn.saving)
     first = len(ranks(2).run(train, f"{command} --max-update 2")[0]) if drawn.resumes else 0
     start = functools.partial(jobs.start, drawn.launcher) if drawn.launcher else start_warm
     with start(command, tmp_path / "job") as job:
@@ -121,7 +124,7 @@ def test_an_interrupted_job_leaves_nothing_in_the_way_and_resumes(
         assert "Traceback" not in job.log(), job.log()
 
     end = next(n for n in itertools.count(4, 4) if n > taken)
-    reference, expected = unbroken(end)
+    reference, expected = unbroken(drawn.loader, end)
     resumed, warnings = ranks(2).run(train_and_listen, f"{command} --max-update {end}")[0]
     assert not warnings
     assert job.updates() == expected[first:taken]

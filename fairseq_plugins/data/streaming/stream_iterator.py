@@ -4,6 +4,7 @@ The stream knows no epochs, so one loader and its workers last for the whole run
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -21,6 +22,7 @@ from fairseq_plugins.data.streaming.stream_datasets import TrainingStream
 from fsdp_mt.stream.cutting import BatchLimits
 from fsdp_mt.stream.draws import Catalog, Sentences
 from fsdp_mt.stream.micro_batches import MicroBatches, Mix, Place
+from fsdp_mt.torch_compat import end_workers_of
 
 STATE = "stream"  # the key of all that fairseq's own iterators don't save
 
@@ -84,6 +86,7 @@ class StreamIterator(EpochBatchIterating):
         self.epoch = epoch
         self._fetched: collections.deque[Future[tuple[Any, _Position]]] = collections.deque()
         self._fetch: Callable[[], None] | None = None
+        self._running = contextlib.ExitStack()
 
     def _mix_after(self, updates: int) -> Mix:
         return self.mixes[self.dataset.schedule.stage_after(updates)]
@@ -137,7 +140,7 @@ class StreamIterator(EpochBatchIterating):
     def _start(self) -> Callable[[], None]:
         positions: collections.deque[_Position] = collections.deque()
         on_gpu = torch.cuda.is_initialized()
-        loader = DataLoader(
+        loader: DataLoader[Any] = DataLoader(
             _Filler(self.dataset.collate, self.serving),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._orders(positions.append),
@@ -146,11 +149,13 @@ class StreamIterator(EpochBatchIterating):
             pin_memory=on_gpu,
             generator=torch.Generator(),  # or else it draws from the global one
         )
-        samples = zip(loader, iter(positions.popleft, None), strict=False)
+        self._running.callback(end_workers_of, batches := iter(loader))
+        samples = zip(batches, iter(positions.popleft, None), strict=False)
         # One thread keeps the order, and takes the planning off the thread that trains.
         device = torch.cuda.current_device() if on_gpu else -1
-        self._thread = ThreadPoolExecutor(1, "stream", torch.cuda.set_device, (device,))
-        return lambda: self._fetched.append(self._thread.submit(next, samples))
+        thread = ThreadPoolExecutor(1, "stream", torch.cuda.set_device, (device,))
+        self._running.callback(thread.shutdown, cancel_futures=True)
+        return lambda: self._fetched.append(thread.submit(next, samples))
 
     def _orders(self, report: Callable[[_Position], None]) -> Iterator[_Order]:
         epoch, done, updates, count, _ = self._position
@@ -169,7 +174,7 @@ class StreamIterator(EpochBatchIterating):
     def close(self) -> None:
         """End the workers. Another epoch would start new ones, at the position."""
         if self._fetch:
-            self._thread.shutdown(cancel_futures=True)
+            self._running.close()
             self._fetched.clear()
             self._fetch = None
             self._batches.return_to(self._position.place)

@@ -23,7 +23,7 @@ from fairseq_plugins.training.trainer import Trainer
 # fairseq shows no meter whose key starts so. Each of these holds a row for each direction.
 HIDDEN = "_directions_"
 _SUMS = f"{HIDDEN}sums"
-_SUMMARY = {"min": np.min, "median": np.median, "max": np.max}
+_SUMMARY: dict[str, Any] = {"min": np.min, "median": np.median, "max": np.max}
 
 
 def shown_directions(trainer: Trainer) -> list[str] | None:

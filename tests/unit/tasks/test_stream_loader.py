@@ -1,6 +1,7 @@
 """The stream's batches, its epochs and its options."""
 
 import itertools
+import multiprocessing
 
 import pytest
 
@@ -93,16 +94,14 @@ def test_a_tag_is_the_last_symbol_and_starts_the_text(options, place, split, dat
 
 
 def test_workers_give_the_same_batches_and_end_with_the_iterator(data):
-    import multiprocessing
-
-    task, before = task_of(data), multiprocessing.active_children()
+    task, before = task_of(data), set(multiprocessing.active_children())
     expected = [batch["id"].tolist() for batch in batches_of(iterator_of(task), 30)]
     iterator, found = iterator_of(task, num_workers=2), []
     for _ in range(2):
         found += [batch["id"].tolist() for batch in batches_of(iterator, 15)]
-        assert len(multiprocessing.active_children()) == len(before) + 2
+        assert len(set(multiprocessing.active_children()) - before) == 2
         iterator.close()
-        assert multiprocessing.active_children() == before
+        assert set(multiprocessing.active_children()) <= before
     assert found == expected
 
 
