@@ -10,7 +10,7 @@ _WORD = 170  # the bytes of an entry in one of fairseq's dictionaries
 _GPU_RUNTIME, _GPU_HOST_RUNTIME = 1.5e9, 2e9  # CUDA's context and NCCL's buffers; and their code
 _DATA_WORKER = 30e6  # its own objects, and the pages of the rank's that either has since changed
 _INDEXED_PAIR = 47  # what fairseq's loader holds for each pair
-_STREAM, _SOURCE, _MOST_SOURCES = 7e6, 16e3, 4096  # the sentences that the stream looks ahead to
+_STREAM, _SOURCE, _MOST_SOURCES = 9e6, 60e3, 2048  # the sentences that the stream looks ahead to
 _SLACK = 0.25  # what an allocator holds beyond the tensors that come and go in a step
 
 

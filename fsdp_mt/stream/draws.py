@@ -17,9 +17,9 @@ from fsdp_mt.stream.sources import Source
 
 _TICK = 2**20  # the time for one sentence of the mix
 _NEVER = 2**61
-_INDEX_BITS = 23
+_INDEX_BITS = 22
 # Looking ahead opens each source's files, so it grows with their number to spread that cost.
-_FIRST_AHEAD, _AHEAD_OF_EACH, _MOST_AHEAD = 2**13, 2**7, 2**19
+_FIRST_AHEAD, _AHEAD_OF_EACH, _MOST_AHEAD = 2**13, 2**9, 2**20
 
 
 class Sentences(NamedTuple):
