@@ -64,10 +64,10 @@ class Trainer(TrainerAdapter):
         self.iterators: dict[str, Any] = {}  # the latest of each split
         set_options(cfg, strategy.required_options())
         if settings.step.heartbeat_timeout:  # or else fairseq would wrap the model for it
-            cfg = config_with(cfg, {"distributed_training.heartbeat_timeout": -1})
+            set_options(cfg, {"distributed_training.heartbeat_timeout": -1})
         for_fairseq = config_with(cfg, strategy.hidden_options())
         super().__init__(for_fairseq, task, model, criterion, quantizer)
-        self.cfg = cfg
+        self.cfg = cfg  # no copy: fairseq's loop must see a validation subset that is renamed here
         self._step = settings.step
         self._layer_drops = [m for m in model.modules() if isinstance(m, KeyedLayerDrop)]
         self._packer = uploading.Packer.for_run(

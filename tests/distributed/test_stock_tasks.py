@@ -81,9 +81,11 @@ def updates_and_validated_sentences(command):
         return train(command), sum(call.args[1]["nsentences"] for call in step.call_args_list)
 
 
-@pytest.mark.parametrize("is_multilingual", [False, True])
+@pytest.mark.parametrize(
+    ("is_multilingual", "more"), [(False, ""), (True, ""), (False, "--heartbeat-timeout 100")]
+)
 def test_validating_on_the_training_set_leaves_training_alone(
-    is_multilingual, data, ranks, tmp_path
+    is_multilingual, more, data, ranks, tmp_path
 ):
     if is_multilingual:
         command, size = flags(data, tmp_path, PLUGIN, STOCK), 230 + 75
@@ -91,5 +93,5 @@ def test_validating_on_the_training_set_leaves_training_alone(
         command, size = f"{data} {TRANSFORMER} {ONE_UPDATE} -s en -t fr --batch-size 40", 75
     command += f" --max-tokens 1500 --max-update 5 --no-save --save-dir {tmp_path}"
     (expected,) = ranks(1).run(train, f"{command} --disable-validation")
-    often = f"{command} --valid-subset train --validate-interval-updates 1"
+    often = f"{command} --valid-subset train --validate-interval-updates 1 {more}"
     assert ranks(1).run(updates_and_validated_sentences, often) == [(expected, 5 * size)]
