@@ -13,6 +13,7 @@ from fairseq.data.indexed_dataset import IndexedCachedDataset
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import fully_sharded_data_parallel
 from fairseq.distributed import utils as distributed_utils
+from fairseq.logging import progress_bar
 from fairseq.models import BaseFairseqModel, FairseqEncoder, distributed_fairseq_model
 from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import transformer_encoder
@@ -64,6 +65,7 @@ _PATCHES: list[tuple[Any, str, Any]] = [
     (checkpoint_utils, "load_ema_from_checkpoint", loading.load_ema_from_checkpoint),
     (trainer, "Trainer", assembly.trainer_class(Writer())),
     (fully_sharded_data_parallel, "fsdp_enable_wrap", commands.fsdp_enable_wrap),
+    (progress_bar, "progress_bar", commands.progress_bar),
     (checkpoint_activations, "checkpoint_wrapper", checkpoint_wrapper),
     (layer_drop, "LayerDropModuleList", KeyedLayerDrop),
     (TransformerEncoderLayerBase, "__init__", encoder_layer.init_without_copies),

@@ -1,11 +1,13 @@
-"""The start of fairseq's commands, and of a sharded model."""
+"""The start of fairseq's commands, of a sharded model, and of an epoch's log."""
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from fairseq import utils
+from fairseq.logging import progress_bar as stock_bars
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
@@ -15,6 +17,8 @@ from fairseq_plugins.launch import sweeps
 from fairseq_plugins.launch.launcher import launch, launch_training
 from fairseq_plugins.training.model_setup import sharding_layers
 from fsdp_mt.errors import FsdpMtError, describe
+
+_stock_progress_bar = stock_bars.progress_bar
 
 
 def call_main(cfg: Any, main: Callable[..., Any], **kwargs: Any) -> None:
@@ -43,3 +47,11 @@ def fsdp_enable_wrap(options: DictConfig) -> AbstractContextManager[None]:
     """fairseq's wraps with fairscale's own runtime. It gets the `distributed_training` node."""
     settings = ShardingSettings.read(root_of(options))
     return sharding_layers(settings, options.distributed_world_size)
+
+
+def progress_bar(*args: Any, **kwargs: Any) -> Any:
+    """fairseq's opens `--log-file` once more in each epoch, so epoch N writes each line N times."""
+    opened = {getattr(handler, "baseFilename", None) for handler in stock_bars.logger.handlers}
+    if (path := kwargs.get("log_file")) and os.path.abspath(path) in opened:
+        del kwargs["log_file"]
+    return _stock_progress_bar(*args, **kwargs)

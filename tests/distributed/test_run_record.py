@@ -69,6 +69,15 @@ def test_a_resume_loses_nothing_and_a_refused_job_changes_nothing(data, ranks, t
     assert re.findall(r"train_inner .*num_updates=(\d+)", log)[:3] == ["1", "2", "3"]
 
 
+def test_the_log_file_has_each_line_once_in_later_epochs(data, ranks, tmp_path):
+    epochs = f"--max-update 3 --max-tokens 20000 --no-save --log-file {tmp_path}/own.log"
+    ranks(1).run(train_aloud, flags(data, tmp_path, *SHORT, epochs))
+    log = (tmp_path / "own.log").read_text()
+    assert re.findall(r"epoch (\d+):.*num_updates=(\d+)", log) == [
+        (f"{number:03}", str(number)) for number in (1, 2, 3)
+    ]
+
+
 def train_recorded_config(path, overrides):
     from fairseq_cli.train import main
 
