@@ -68,7 +68,8 @@ def _in_order(pool: Sentences, tokens: int, most: int) -> Cut:
 
 def _by_length(pool: Sentences, tokens: int, most: int, multiple: int, number: int) -> Cut:
     """The rest is the longest and the shortest by turns, so the next pool starts with it."""
-    widths = np.maximum(pool.source_lengths, pool.target_lengths)
+    # The lengths are int32, which the stand-in for no limit would overflow.
+    widths = np.maximum(pool.source_lengths, pool.target_lengths, dtype=np.int64)
     is_rising = number % 2 == 0
     keys = np.minimum(widths, 2**15 - 1).astype(np.int16)  # which numpy sorts in linear time
     order = np.argsort(keys if is_rising else -keys, kind="stable")

@@ -145,3 +145,9 @@ def test_sources_that_come_go_or_change_leave_the_others_cursors(tmp_path, caplo
     assert min(len(lines(before, 0)), len(lines(after, 2)), len(lines(after, 0))) > 500
     assert not lines(before, 0) & lines(after, 2)
     assert lines(before, 1) & lines(after, 1)
+
+
+def test_a_batch_size_needs_no_max_tokens(tmp_path):
+    limits = LIMITS._replace(max_tokens=None, max_sentences=7)
+    batches = Plan(write_folder(tmp_path, {"en-de": 300}), [1], limits).take(60)
+    assert set(map(len, batches)) == {7}
