@@ -24,9 +24,8 @@ class BatchLimits(NamedTuple):
     @property
     def tokens(self) -> int:
         """The most that either side of a batch may have. In padded batches, padding counts."""
-        if self.rows:
-            return int(_ROW_FILL * math.prod(self.rows))
-        return self.max_tokens or sys.maxsize >> 16
+        most = self.max_tokens or sys.maxsize >> 16
+        return min(most, int(_ROW_FILL * math.prod(self.rows))) if self.rows else most
 
     def admits(self, sentences: Sentences) -> np.ndarray:
         return (sentences.source_lengths <= self.longest_source) & (

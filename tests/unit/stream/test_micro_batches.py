@@ -151,3 +151,10 @@ def test_a_batch_size_needs_no_max_tokens(tmp_path):
     limits = LIMITS._replace(max_tokens=None, max_sentences=7)
     batches = Plan(write_folder(tmp_path, {"en-de": 300}), [1], limits).take(60)
     assert set(map(len, batches)) == {7}
+
+
+def test_a_row_that_is_wider_than_max_tokens_gets_no_more_tokens(tmp_path):
+    sources = write_folder(tmp_path, {"en-de": 300})
+    lengths = np.array([read_lengths(side, slice(None)) for side in sources[0].sides])
+    batches = Plan(sources, [1], LIMITS._replace(max_tokens=90, rows=Shape(1, 256))).take(20)
+    assert max(lengths[:, [n for _, n in batch]].sum(axis=1).max() for batch in batches) <= 90
