@@ -1,6 +1,7 @@
 """The run's micro-batches, one after the other, and the state from which they go on."""
 
 import logging
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -138,7 +139,7 @@ class MicroBatches:
             "held": [held.sources.tolist(), held.positions.tolist()],
             "batch_sizes": [len(batch) for batch in place.pool.cut.batches[place.given :]],
             "pools": place.pool.number,
-            "plan": self._plan(place.mix),
+            "plan": self._plan(place.mix, held),
         }
 
     def restore(self, state: dict[str, Any], mix: Mix) -> None:
@@ -159,18 +160,21 @@ class MicroBatches:
         for name in ("taken", "due"):
             getattr(start, name)[new[is_kept]] = np.array(state[name], np.int64)[is_kept]
         cursors, held = start._replace(owed=renumbered("owed")), renumbered("held")
-        if state["plan"] != self._plan(mix) or new.tolist() != list(range(len(catalog.sources))):
-            self._begin(mix, cursors.with_returned(*held), state["pools"])
-            return
         by_source = np.argsort(held[0], kind="stable")
         sentences = catalog.look_up(*held[:, by_source]).at(np.argsort(by_source))
+        has_same_sources = new.tolist() == list(range(len(catalog.sources)))
+        if not has_same_sources or state["plan"] != self._plan(mix, sentences):
+            self._begin(mix, cursors.with_returned(*held), state["pools"])
+            return
         ends = np.cumsum(state["batch_sizes"], dtype=np.int64)
         *batches, rest = np.split(np.arange(sentences.number), ends)
         self._continue(mix, _Pool(sentences, Cut(batches, rest), cursors, state["pools"]))
 
-    def _plan(self, mix: Mix) -> list[Any]:
+    def _plan(self, mix: Mix, held: Sentences) -> list[Any]:
+        """All that the held batches were cut for. A new tag changes their sentences' lengths."""
         limits = self._limits._replace(rows=None), self._limits.rows or ()
-        return [*map(list, limits), mix.periods.tolist(), mix.stretch]
+        lengths = np.array([held.source_lengths, held.target_lengths], "<i4").tobytes()
+        return [*map(list, limits), mix.periods.tolist(), mix.stretch, zlib.crc32(lengths)]
 
     def _numbers_now(self, state: dict[str, Any]) -> np.ndarray:
         """Each saved source's number in this run, or -1 if it is gone or has other text."""

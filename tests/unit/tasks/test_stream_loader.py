@@ -195,3 +195,13 @@ def test_sampling_needs_a_subword_model(data):
 def test_a_dictionary_is_loaded_once(loader, data):
     task = task_of(data, f"--loader {loader}")
     assert len({id(each) for each in task.dicts.values()}) == 1 < len(task.dicts)
+
+
+def test_batches_stay_within_the_limits_when_a_resumed_run_adds_a_tag(data):
+    limits = LIMITS._replace(max_tokens=60, longest_source=8)
+    first, second = (iterator_of(task_of(data, o), limits) for o in ("", "--tagged-corpora main"))
+    batches_of(first, 1)
+    second.load_state_dict(first.state_dict())
+    sources = [batch["net_input"]["src_tokens"] for batch in batches_of(second, 20)]
+    assert max(source.shape[1] for source in sources) == 8
+    assert max(source.numel() for source in sources) <= 60
