@@ -5,6 +5,7 @@ import mmap
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,19 +24,34 @@ class Ragged(NamedTuple):
     lengths: np.ndarray
 
 
-def read_lengths(side: DatasetReader, lines: np.ndarray | slice) -> np.ndarray:
+@dataclass(frozen=True)
+class SourceSide(DatasetReader):
+    """Its files are opened by name again and again, and others may take their place meanwhile."""
+
+    token_bytes: int  # at the start of the run
+
+    def check_unchanged(self, index_bytes: int, token_bytes: int) -> None:
+        if (index_bytes, token_bytes) != (self.offsets_at + 8 * self.sentences, self.token_bytes):
+            raise DataError(
+                f"{self.tokens} or its index has changed during the run. Resume the run to train "
+                "on the new text."
+            )
+
+
+def read_lengths(side: SourceSide, lines: np.ndarray | slice) -> np.ndarray:
     """The mapping ends with the call, so the pages that it has read don't add up in the process."""
     with (
         open(side.index, "rb", buffering=0) as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
     ):
+        side.check_unchanged(len(mapped), side.tokens.stat().st_size)
         return np.frombuffer(mapped, "<i4", side.sentences, SIZES_AT)[lines].astype(np.int32)
 
 
 class SentenceReader:
     """One side of all sources. It reads just the bytes of the sentences that it is asked for."""
 
-    def __init__(self, sides: Sequence[DatasetReader]) -> None:
+    def __init__(self, sides: Sequence[SourceSide]) -> None:
         self._sides = list(sides)
         self._offsets_at = np.array([side.offsets_at for side in sides], np.int64)
         self._token_bytes = np.array([side.dtype.itemsize for side in sides], np.int64)
@@ -76,6 +92,7 @@ class SentenceReader:
             self._close(keep=_OPEN_PREFIXES - 1)
             side = self._sides[source]
             self._open[source] = os.open(side.index, os.O_RDONLY), os.open(side.tokens, os.O_RDONLY)
+            side.check_unchanged(*(os.lseek(file, 0, os.SEEK_END) for file in self._open[source]))
         return self._open[source]
 
     def _close(self, keep: int) -> None:
@@ -83,7 +100,7 @@ class SentenceReader:
             for file in self._open.popitem(last=False)[1]:
                 os.close(file)
 
-    def __reduce__(self) -> tuple[type, tuple[list[DatasetReader]]]:
+    def __reduce__(self) -> tuple[type, tuple[list[SourceSide]]]:
         return SentenceReader, (self._sides,)  # a spawned worker opens its own files
 
     def __del__(self) -> None:

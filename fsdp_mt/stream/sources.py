@@ -12,6 +12,7 @@ from fsdp_mt.corpus.binary import DatasetReader
 from fsdp_mt.corpus.folder import corpus_folders, file_names
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import DataError
+from fsdp_mt.stream.reading import SourceSide
 
 _CHECKED_BYTES = 4096
 
@@ -23,7 +24,7 @@ class Source:
     corpus: str
     pair: Pair
     part: int
-    sides: tuple[DatasetReader, DatasetReader]
+    sides: tuple[SourceSide, SourceSide]
 
     @property
     def name(self) -> str:
@@ -64,7 +65,7 @@ def find_sources(
 
 def _sides(
     folder: Path, names: set[str], split: str, pair: Pair
-) -> Iterator[tuple[DatasetReader, DatasetReader]]:
+) -> Iterator[tuple[SourceSide, SourceSide]]:
     for part in itertools.chain([split], (f"{split}{n}" for n in itertools.count(1))):
         stems = (f"{part}.{pair}", f"{part}.{pair.reversed()}")
         stem = next((stem for stem in stems if f"{stem}.{pair.source}.idx" in names), None)
@@ -79,9 +80,9 @@ def _sides(
         yield source, target
 
 
-def _open(prefix: Path) -> DatasetReader:
+def _open(prefix: Path) -> SourceSide:
     if reader := DatasetReader.open(prefix):
-        return reader
+        return SourceSide(**vars(reader), token_bytes=reader.tokens.stat().st_size)
     raise DataError(
         f"The stream reads only fairseq's mmap format, and {prefix}.idx has another. Binarize the "
         "text with --dataset-impl mmap, or use --loader fairseq."

@@ -13,7 +13,7 @@ from fsdp_mt.batching.shape import Shape
 from fsdp_mt.errors import DataError
 from fsdp_mt.stream import draws
 from fsdp_mt.stream.cutting import BatchLimits
-from fsdp_mt.stream.reading import read_lengths
+from fsdp_mt.stream.reading import SentenceReader, read_lengths
 from tests.support.streams import LIMITS, Plan, write_folder
 
 SEEDS = range(int(os.environ.get("STREAMS", 12)))
@@ -158,3 +158,14 @@ def test_a_row_that_is_wider_than_max_tokens_gets_no_more_tokens(tmp_path):
     lengths = np.array([read_lengths(side, slice(None)) for side in sources[0].sides])
     batches = Plan(sources, [1], LIMITS._replace(max_tokens=90, rows=Shape(1, 256))).take(20)
     assert max(lengths[:, [n for _, n in batch]].sum(axis=1).max() for batch in batches) <= 90
+
+
+@pytest.mark.parametrize("pairs", [200, 300, 400])
+def test_text_that_is_replaced_during_a_run_is_refused(pairs, tmp_path):
+    side, first = write_folder(tmp_path, {"en-de": 300})[0].sides[0], np.zeros(1, int)
+    reader, lengths = SentenceReader([side]), read_lengths(side, first)
+    write_folder(tmp_path, {"en-de": pairs}, seed=1)
+    with pytest.raises(DataError, match="has changed during the run"):
+        read_lengths(side, first)
+    with pytest.raises(DataError, match="has changed during the run"):
+        reader.read(first, first, lengths)
