@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from fairseq_plugins.data.streaming.stream_collation import StreamCollater
 from fairseq_plugins.data.streaming.stream_datasets import TrainingStream
+from fsdp_mt.errors import FsdpMtError
 from fsdp_mt.stream.cutting import BatchLimits
 from fsdp_mt.stream.draws import Catalog, Sentences
 from fsdp_mt.stream.micro_batches import MicroBatches, Mix, Place
@@ -60,11 +61,15 @@ class _Filler:
     """The dataset of a DataLoader whose indices are orders."""
 
     collate: StreamCollater
+    finish: Callable[[Any], Any]
     serving: Serving
 
-    def __getitem__(self, order: _Order) -> dict[str, Any]:
+    def __getitem__(self, order: _Order) -> Any:
         seed = (self.serving.seed % 2**32, order.number)
-        return self.collate(order.sentences, self.serving.limits, seed)
+        try:
+            return self.finish(self.collate(order.sentences, self.serving.limits, seed))
+        except (FsdpMtError, FileNotFoundError, PermissionError) as error:
+            return error  # torch would replace its message with the worker's traceback
 
 
 def _as_it_is(sample: Any) -> Any:
@@ -134,18 +139,22 @@ class StreamIterator(EpochBatchIterating):
             self._fetch = self._start()
         while len(self._fetched) <= self.serving.buffer_size:
             self._fetch()
-        sample, self._position = self._fetched.popleft().result()
+        sample, position = self._fetched.popleft().result()
+        if isinstance(sample, Exception):
+            self.close()
+            raise sample
+        self._position = position
         return sample
 
     def _start(self) -> Callable[[], None]:
         positions: collections.deque[_Position] = collections.deque()
         on_gpu = torch.cuda.is_initialized()
         loader: DataLoader[Any] = DataLoader(
-            _Filler(self.dataset.collate, self.serving),  # type: ignore[arg-type]
+            _Filler(self.dataset.collate, self.collate_fn, self.serving),  # type: ignore[arg-type]
             batch_size=None,
             sampler=self._orders(positions.append),
             num_workers=self.serving.num_workers,
-            collate_fn=self.collate_fn,
+            collate_fn=_as_it_is,
             pin_memory=on_gpu,
             generator=torch.Generator(),  # or else it draws from the global one
         )

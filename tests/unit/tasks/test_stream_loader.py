@@ -2,13 +2,14 @@
 
 import itertools
 import multiprocessing
+import shutil
 
 import pytest
 
 from fairseq_plugins.data.streaming.stream_iterator import Serving, StreamIterator
 from fairseq_plugins.launch.preflight import check_run
 from fsdp_mt.batching.shape import Shape
-from fsdp_mt.errors import FsdpMtError
+from fsdp_mt.errors import DataError, FsdpMtError
 from fsdp_mt.stream.cutting import BatchLimits
 from tests.support.runs import OURS, PLUGIN, flags, parse
 
@@ -205,3 +206,12 @@ def test_batches_stay_within_the_limits_when_a_resumed_run_adds_a_tag(data):
     sources = [batch["net_input"]["src_tokens"] for batch in batches_of(second, 20)]
     assert max(source.shape[1] for source in sources) == 8
     assert max(source.numel() for source in sources) <= 60
+
+
+def test_an_error_in_a_worker_keeps_its_message(data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data")
+    iterator = iterator_of(task_of(folder, f"{REPLACING} --lang-pairs en-de"), num_workers=1)
+    text = folder / "train.en-de.en.bin"
+    text.write_bytes(bytes(text.stat().st_size))
+    with pytest.raises(DataError, match=r"^A source doesn't end in EOS"):
+        batches_of(iterator, 1)
