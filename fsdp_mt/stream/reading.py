@@ -68,7 +68,8 @@ class SentenceReader:
             pieces.append(self._read(source, entries[start:stop], sizes[start:stop]))
             start = stop
         back = np.argsort(order)
-        tokens = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        # A last token, so that there is one to index even if all sentences are empty.
+        tokens = np.concatenate([*pieces, [0]], dtype=np.int64, casting="unsafe")
         return Ragged(tokens, (lengths.cumsum() - lengths)[back], lengths[back])
 
     def _read(self, source: int, entries: list[int], sizes: list[int]) -> np.ndarray:

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import shutil
 
+import numpy as np
 import pytest
 
 from fairseq_plugins.data.streaming.stream_iterator import Serving, StreamIterator
@@ -12,6 +13,7 @@ from fsdp_mt.batching.shape import Shape
 from fsdp_mt.errors import DataError, FsdpMtError
 from fsdp_mt.stream.cutting import BatchLimits
 from tests.support.runs import OURS, PLUGIN, flags, parse
+from tests.support.streams import write_folder, write_side
 
 LIMITS = BatchLimits(200, None, 1, None, 100, 100)
 REPLACING = "--lang-tok-replacing-bos-eos"
@@ -215,3 +217,12 @@ def test_an_error_in_a_worker_keeps_its_message(data, tmp_path):
     text.write_bytes(bytes(text.stat().st_size))
     with pytest.raises(DataError, match=r"^A source doesn't end in EOS"):
         batches_of(iterator, 1)
+
+
+def test_a_batch_may_have_only_empty_sources(tmp_path):
+    write_folder(tmp_path, {"en-de": 2})
+    write_side(tmp_path / "train.en-de.en", np.array([3, 0], np.int32), np.random.default_rng(0))
+    iterator = iterator_of(
+        task_of(tmp_path, "--lang-pairs en-de"), LIMITS._replace(max_sentences=1)
+    )
+    assert {len(source) for source, *_ in sentences(batches_of(iterator, 4))} == {1, 4}
