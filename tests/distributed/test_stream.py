@@ -122,3 +122,16 @@ def test_many_directions_need_few_files_and_short_lines(ranks, tmp_path):
     assert [row[:2] for row in rows[1:]] == [[f"main:{pair}", "20"] for pair in pairs]
     read = float(logged["train_inner"]["bsz"]) * 4 / (20 * len(pairs))
     assert float(rows[1][3]) == pytest.approx(read, rel=0.5)
+
+
+def test_dropped_updates_count_toward_the_stages_until_the_optimizer_is_reset(
+    data, ranks, tmp_path
+):
+    def counted(options):
+        ranks(1).run(train, flags(data, tmp_path, *STREAM, "--disable-validation", options))
+        return load(tmp_path)["extra_state"]["train_iterator"]["stream"]["updates"]
+
+    fp16 = "--fp16 --fp16-init-scale 131072"
+    assert (first := counted(f"{fp16} --max-update 1")) > 1
+    assert counted(f"{fp16} --max-update 2") > first
+    assert counted("--max-update 1 --reset-optimizer") == 1

@@ -67,8 +67,9 @@ def iterator_at(checkpoint: Checkpoint, trainer: Trainer, **options: Any) -> Any
         position = {"epoch": epoch, "iterations_in_epoch": 0}
     if isinstance(iterator, StreamIterator):
         if STATE in position:
-            dropped = position[STATE]["updates"] - (checkpoint.num_updates or 0)
-            iterator.load_state_dict(position, trainer.get_num_updates() + dropped)
+            updates = trainer.get_num_updates()
+            is_reset = updates != (checkpoint.num_updates or 0)  # as by --reset-optimizer
+            iterator.load_state_dict(position, updates if is_reset else None)
         return iterator
     if _rewind_virtual_epochs(getattr(iterator, "dataset", None), epoch):
         iterator = trainer.get_train_iterator(epoch, load_dataset=False, **options)
