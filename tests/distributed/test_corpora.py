@@ -121,6 +121,7 @@ def test_text_that_a_run_leaves_out_gets_a_warning(options, warning, mixed, tmp_
         ("--lang-pairs en-it --valid-subset test", "has no test data for en-it"),
         ("--best-checkpoint-metric loss_en-it --valid-subset test", "needs test data for en-it"),
         ("--best-checkpoint-metric loss_corpus_bt", "needs valid data for bt"),
+        ("--best-checkpoint-metric loss_corpus_law --lang-pairs en-de", "needs valid data for law"),
     ],
 )
 def test_what_the_corpora_lack_is_refused_before_training(options, message, mixed, tmp_path):

@@ -94,8 +94,12 @@ def check_mix(cfg: DictConfig, args: Namespace) -> None:
     _warn_of_idle_options(cfg, args, stages)
 
 
+def _corpora_of(args: Namespace) -> list[str]:
+    return list({name: None for each in data_folders(args.data) for name in corpus_folders(each)})
+
+
 def _check_tagged_corpora(args: Namespace) -> None:
-    known = list({name: None for each in data_folders(args.data) for name in corpus_folders(each)})
+    known = _corpora_of(args)
     for name in args.tagged_corpora or ():
         if name not in known:
             raise OptionError(
@@ -112,12 +116,14 @@ def _check_best_metric(cfg: DictConfig, args: Namespace, trained: Sequence[Sourc
 
     metric, subset = cfg.checkpoint.best_checkpoint_metric, cfg.dataset.valid_subset.split(",")[0]
     name = metric.partition("_")[2]
-    if name not in names(trained) or subset == VALID_ON_TRAIN:
+    corpora = {f"corpus_{corpus}" for corpus in _corpora_of(args)}
+    if name not in names(trained) | corpora or subset == VALID_ON_TRAIN:
         return
     if name not in names(sources_of(args, subset, with_parts=False)):
         raise OptionError(
             f"--best-checkpoint-metric {metric} needs {subset} data for "
-            f"{name.removeprefix('corpus_')}, and {args.data} has none. Choose another metric."
+            f"{name.removeprefix('corpus_')}, and {args.data} has none in the run's "
+            "directions. Choose another metric."
         )
 
 
