@@ -68,5 +68,9 @@ def _length_of_run(iterator: StreamIterator, max_update: int, max_epoch: int) ->
 
 def _draws_by_stage(iterator: StreamIterator, updates: int) -> np.ndarray:
     ends = np.minimum([0, *iterator.dataset.schedule.ends, math.inf], updates)
-    micro_batches = np.diff(ends) * iterator.serving.ranks * iterator.serving.update_freq[-1]
+    frequencies = iterator.serving.update_freq
+    # The updates at which each frequency begins and ends, and then those that it has before `ends`.
+    bounds = np.cumsum([0, *map(iterator.updates_in, range(1, len(frequencies))), math.inf])
+    taken = np.diff(np.minimum.outer(ends, bounds))  # (stages + 1, frequencies)
+    micro_batches = np.diff(taken @ frequencies) * iterator.serving.ranks
     return micro_batches * [mix.draws_in_batch for mix in iterator.mixes]

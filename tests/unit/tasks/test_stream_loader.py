@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+from fairseq_plugins.data.streaming.mix_report import report_mix
 from fairseq_plugins.data.streaming.stream_iterator import Serving, StreamIterator
 from fairseq_plugins.launch.preflight import check_run
 from fsdp_mt.batching.shape import Shape
@@ -226,3 +227,11 @@ def test_a_batch_may_have_only_empty_sources(tmp_path):
         task_of(tmp_path, "--lang-pairs en-de"), LIMITS._replace(max_sentences=1)
     )
     assert {len(source) for source, *_ in sentences(batches_of(iterator, 4))} == {1, 4}
+
+
+@pytest.mark.parametrize("frequencies", [(4, 1), (1, 4)])
+def test_the_reported_passes_follow_a_list_of_update_freq(frequencies, data, tmp_path):
+    task = task_of(data, """--lang-pairs en-de --stages '[{"updates": 2}, {}]'""")
+    iterator = iterator_of(task, LIMITS._replace(max_tokens=50), update_freq=frequencies)
+    report_mix(iterator, max_update=0, max_epoch=3, path=tmp_path / "mix.tsv")
+    assert float((tmp_path / "mix.tsv").read_text().split()[-1]) == pytest.approx(3, rel=0.1)
