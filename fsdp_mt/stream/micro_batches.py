@@ -26,7 +26,7 @@ class Mix(NamedTuple):
     periods: np.ndarray
     stretch: float
     draws_in_batch: float  # the mean, with the sentences that are skipped
-    too_long: float  # the share of those
+    too_long: np.ndarray  # (sources): the share of all draws that is skipped of each
     pool: int
     example: Sentences  # a micro-batch
 
@@ -37,7 +37,7 @@ class Mix(NamedTuple):
         periods = periods_of(shares)
         start = restarted(Cursors.at_start(len(shares)), periods, catalog.keys)
         drawn = Draws(catalog, periods, start).take(_SAMPLE)
-        sample = drawn.at(limits.admits(drawn))
+        sample = drawn.at(is_admitted := limits.admits(drawn))
         if not sample.number:
             raise DataError(
                 f"None of the first {_SAMPLE:,} pairs has at most {limits.longest_source} source "
@@ -51,7 +51,8 @@ class Mix(NamedTuple):
         in_batch = sum(map(len, batches)) / len(batches) / admitted
         # In a larger pool, sorting would put a sentence beside its copies from later passes.
         pool = min(round(_POOL * in_batch), int(catalog.sizes[shares > 0].sum()))
-        return cls(periods, factor, in_batch, 1 - admitted, pool, sample.at(batches[0]))
+        too_long = np.bincount(drawn.sources[~is_admitted], minlength=len(shares)) / _SAMPLE
+        return cls(periods, factor, in_batch, too_long, pool, sample.at(batches[0]))
 
 
 class _Pool(NamedTuple):

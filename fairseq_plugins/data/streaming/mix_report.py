@@ -48,11 +48,19 @@ def report_mix(
         rows += totals
     formats = ["", "", *[".2%"] * len(stages), ",.2f"]
     logger.info("%s:\n%s", title, tabulate(rows, header, "plain", formats, intfmt=","))
-    if too_long := max(mix.too_long for mix in iterator.mixes):
+    _warn_of_skipped_pairs(iterator)
+
+
+def _warn_of_skipped_pairs(iterator: StreamIterator) -> None:
+    """They count in the table's shares, so a source may give far less than it shows."""
+    too_long = max((mix.too_long for mix in iterator.mixes), key=np.sum)
+    if too_long.any():
         limits = iterator.serving.limits
+        worst = iterator.dataset.collate.sources[int(too_long.argmax())]
         logger.warning(
-            "About %.2g%% of the pairs have over %d source or %d target tokens, and are skipped.",
-            *(100 * too_long, limits.longest_source, limits.longest_target),
+            "About %.2f%% of the pairs have over %d source or %d target tokens, and are skipped. "
+            "%s has the most of them, and so gives less than its share.",
+            *(100 * too_long.sum(), limits.longest_source, limits.longest_target, worst.name),
         )
 
 

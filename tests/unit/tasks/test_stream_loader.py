@@ -235,3 +235,11 @@ def test_the_reported_passes_follow_a_list_of_update_freq(frequencies, data, tmp
     iterator = iterator_of(task, LIMITS._replace(max_tokens=50), update_freq=frequencies)
     report_mix(iterator, max_update=0, max_epoch=3, path=tmp_path / "mix.tsv")
     assert float((tmp_path / "mix.tsv").read_text().split()[-1]) == pytest.approx(3, rel=0.1)
+
+
+def test_a_source_whose_pairs_are_too_long_is_named(tmp_path, caplog):
+    write_folder(tmp_path, {"en-de": 50, "en-fr": 50})
+    write_side(tmp_path / "train.en-fr.fr", np.full(50, 101, np.int32), np.random.default_rng(0))
+    report_mix(iterator_of(task_of(tmp_path)), max_update=1, max_epoch=0, path=None)
+    assert "About 50.00% of the pairs" in caplog.text
+    assert "main:en-fr has the most of them" in caplog.text
