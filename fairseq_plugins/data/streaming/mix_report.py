@@ -49,6 +49,9 @@ def report_mix(
     formats = ["", "", *[".2%"] * len(stages), ",.2f"]
     logger.info("%s:\n%s", title, tabulate(rows, header, "plain", formats, intfmt=","))
     _warn_of_skipped_pairs(iterator)
+    is_ended_by_epochs = max_epoch and updates != max_update  # the other limit is checked earlier
+    if is_ended_by_epochs and updates <= max(iterator.dataset.schedule.ends, default=0):
+        logger.warning("--max-epoch %d ends the run before its last stage begins.", max_epoch)
 
 
 def _warn_of_skipped_pairs(iterator: StreamIterator) -> None:

@@ -243,3 +243,10 @@ def test_a_source_whose_pairs_are_too_long_is_named(tmp_path, caplog):
     report_mix(iterator_of(task_of(tmp_path)), max_update=1, max_epoch=0, path=None)
     assert "About 50.00% of the pairs" in caplog.text
     assert "main:en-fr has the most of them" in caplog.text
+
+
+@pytest.mark.parametrize(("max_epoch", "warns"), [(0, False), (2, True), (3, False)])
+def test_too_few_epochs_for_the_last_stage_get_a_warning(max_epoch, warns, data, caplog):
+    task = task_of(data, """--virtual-epoch-size 1 --stages '[{"updates": 2}, {}]'""")
+    report_mix(iterator_of(task), max_update=0, max_epoch=max_epoch, path=None)
+    assert ("ends the run before its last stage" in caplog.text) == warns
