@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.models.transformer import TransformerConfig
+from fairseq.optim.lr_scheduler import LR_SCHEDULER_REGISTRY
 from omegaconf import DictConfig
 
 from _fsdp_mt_hook.options import FsdpOptions
@@ -46,8 +47,11 @@ def _lacks_ddp(cfg: DictConfig) -> bool:
 
 def _takes_no_rate_of_its_own(cfg: DictConfig) -> bool:
     scheduled = get_option(cfg.lr_scheduler, "lr") or cfg.optimization.lr
-    keeps_it = get_option(cfg.lr_scheduler, "_name") in ("manual", "pass_through")
-    return not keeps_it and cfg.optimizer.lr not in (scheduled, cfg.optimization.lr)
+    name = get_option(cfg.lr_scheduler, "_name")
+    # A user's own scheduler may keep the optimizer's rate too.
+    is_stock = getattr(LR_SCHEDULER_REGISTRY.get(name), "__module__", "").startswith("fairseq.")
+    replaces_it = is_stock and name not in ("manual", "pass_through")
+    return replaces_it and cfg.optimizer.lr not in (scheduled, cfg.optimization.lr)
 
 
 def _has_two_input_widths(cfg: DictConfig) -> bool:

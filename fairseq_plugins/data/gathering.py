@@ -8,7 +8,7 @@ import numpy as np
 
 from fairseq_plugins.adapters.dataset_adapter import mapped_arrays
 from fairseq_plugins.data.unwrapping import NO_TOKEN, Shard
-from fsdp_mt.stream.reading import Ragged
+from fsdp_mt.stream.sentence_files import Ragged
 
 
 class Padded(NamedTuple):

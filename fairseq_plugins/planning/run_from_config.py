@@ -16,7 +16,7 @@ from fsdp_mt.corpus.folder import binarized_pairs, corpus_folders, data_folders
 from fsdp_mt.devices import multiplies_natively
 from fsdp_mt.errors import DataError, OptionError
 from fsdp_mt.planning.run_description import Model, Settings, Stack
-from fsdp_mt.stream.sources import find_sources
+from fsdp_mt.stream.stream_sources import find_sources
 
 FUSED_LOSS = "fused_label_smoothed_cross_entropy"
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fsdp_mt.stream.order import lines_at, scrambled
-from fsdp_mt.stream.reading import read_lengths
-from fsdp_mt.stream.sources import Source
+from fsdp_mt.stream.sentence_files import read_lengths
+from fsdp_mt.stream.stream_sources import Source
 
 _TICK = 2**20  # the time for one sentence of the mix
 _NEVER = 2**61

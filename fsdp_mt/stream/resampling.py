@@ -16,7 +16,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
-from fsdp_mt.stream.reading import Ragged
+from fsdp_mt.stream.sentence_files import Ragged
 
 _SPACE = "\u2581"
 _BEST = 16  # segmentations of a word

@@ -12,7 +12,7 @@ import numpy as np
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import OptionError, suggest
-from fsdp_mt.stream.sources import Source
+from fsdp_mt.stream.stream_sources import Source
 
 
 class Stage(NamedTuple):

@@ -7,7 +7,7 @@ from fsdp_mt.corpus.pairs import parse_pairs
 from fsdp_mt.stream.cutting import BatchLimits
 from fsdp_mt.stream.draws import Catalog
 from fsdp_mt.stream.micro_batches import MicroBatches, Mix
-from fsdp_mt.stream.sources import find_sources
+from fsdp_mt.stream.stream_sources import find_sources
 
 SYMBOLS = ["<s>", "<pad>", "</s>", "<unk>", *(f"w{n}" for n in range(60))]
 LIMITS = BatchLimits(600, None, 1, None, 100, 100)

@@ -11,9 +11,9 @@ from fairseq_plugins.data.gathering import affix_table, padded
 from fairseq_plugins.data.unwrapping import BatchFormat
 from fsdp_mt.stream.cutting import BatchLimits
 from fsdp_mt.stream.draws import Sentences
-from fsdp_mt.stream.reading import Ragged, SentenceReader
 from fsdp_mt.stream.resampling import Resampler, within
-from fsdp_mt.stream.sources import Source
+from fsdp_mt.stream.sentence_files import Ragged, SentenceReader
+from fsdp_mt.stream.stream_sources import Source
 
 _STRETCH_SAMPLE = 512  # sentences
 

@@ -10,7 +10,7 @@ from fairseq.data import FairseqDataset, data_utils
 
 from fairseq_plugins.data.streaming.stream_collation import StreamCollater
 from fsdp_mt.stream.draws import Sentences
-from fsdp_mt.stream.reading import read_lengths
+from fsdp_mt.stream.sentence_files import read_lengths
 from fsdp_mt.stream.shares import Schedule
 
 

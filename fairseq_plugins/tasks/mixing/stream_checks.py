@@ -16,7 +16,7 @@ from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN
 from fsdp_mt.corpus.folder import corpus_folders, data_folders
 from fsdp_mt.errors import OptionError, suggest
 from fsdp_mt.stream.shares import Schedule, Stage
-from fsdp_mt.stream.sources import Source
+from fsdp_mt.stream.stream_sources import Source
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import DataError, OptionError
 from fsdp_mt.stream.resampling import Resampler
 from fsdp_mt.stream.shares import Schedule
-from fsdp_mt.stream.sources import Source, find_sources
+from fsdp_mt.stream.stream_sources import Source, find_sources
 
 
 def sources_of(args: Namespace, split: str, with_parts: bool) -> list[Source]:

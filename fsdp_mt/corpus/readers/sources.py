@@ -7,7 +7,7 @@ from pathlib import Path
 from fsdp_mt.corpus.compression import has_archive_suffix, is_file, without_compression
 from fsdp_mt.corpus.languages import fits
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.folders import Corpus, corpora_among, listed
+from fsdp_mt.corpus.readers.folder_corpora import Corpus, corpora_among, listed
 from fsdp_mt.corpus.readers.formats import (
     FileFormat,
     format_by_start,

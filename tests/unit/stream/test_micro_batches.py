@@ -13,7 +13,7 @@ from fsdp_mt.batching.shape import Shape
 from fsdp_mt.errors import DataError
 from fsdp_mt.stream import draws
 from fsdp_mt.stream.cutting import BatchLimits
-from fsdp_mt.stream.reading import SentenceReader, read_lengths
+from fsdp_mt.stream.sentence_files import SentenceReader, read_lengths
 from tests.support.streams import LIMITS, Plan, write_folder
 
 SEEDS = range(int(os.environ.get("STREAMS", 12)))

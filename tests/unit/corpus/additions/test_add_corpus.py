@@ -15,7 +15,7 @@ from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.errors import DataError
 from fsdp_mt.scoring.evaluation import evaluate
 from fsdp_mt.scoring.references import find_references, read_sides
-from fsdp_mt.stream.sources import find_sources
+from fsdp_mt.stream.stream_sources import find_sources
 from fsdp_mt_cli.main import main
 from tests.support.commands import REPO
 from tests.support.data_folders import add, binarized, contents, numbered, prepare, report, write

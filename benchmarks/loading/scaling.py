@@ -1,6 +1,6 @@
 """How a run on the stream grows with its pairs and with its directions. All times are CPU time.
 
-python -m benchmarks.loading.growth [pairs] [directions]
+python -m benchmarks.loading.scaling [pairs] [directions]
 """
 
 import argparse

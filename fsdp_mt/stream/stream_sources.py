@@ -12,7 +12,7 @@ from fsdp_mt.corpus.binary import DatasetReader
 from fsdp_mt.corpus.folder import corpus_folders, file_names
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import DataError
-from fsdp_mt.stream.reading import SourceSide
+from fsdp_mt.stream.sentence_files import SourceSide
 
 _CHECKED_BYTES = 4096
 
