@@ -1,6 +1,7 @@
 """SIGTERM, SIGUSR1 and Ctrl-C, which tell any or all of a job's processes to end."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -158,6 +159,13 @@ def _in_child() -> None:
     if _forking.mask is not None:
         threading.Thread(target=_obey_only, args=(_forking.parent,), daemon=True).start()
         end_with_parent(_forking.parent)  # torch's worker would wait to hand over its last batches
+        sys.excepthook = functools.partial(_report_unless_cut_off, sys.excepthook)
+
+
+def _report_unless_cut_off(report: Callable[..., Any], kind: type, *details: Any) -> None:
+    """A rank that is killed as it takes a batch breaks the connection, which is no fault here."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        report(kind, *details)
 
 
 def _obey_only(parent: int) -> Any:

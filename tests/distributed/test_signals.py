@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from unittest import mock
 
@@ -64,3 +65,19 @@ def test_only_a_second_ctrl_c_stops_at_once(pause, status, data, ranks, tmp_path
     command = flags(data, tmp_path, PLUGIN, OURS)
     assert ranks(1).run(press_ctrl_c_twice, command, pause) == [status]
     assert (tmp_path / "checkpoint_last.pt").exists() == (status == 0)
+
+
+def reported_in_a_worker(errors):
+    """How many of these reach the hook through which the thread that hands over batches reports."""
+    from fairseq_plugins.launch import signals
+
+    with mock.patch.object(sys, "excepthook") as hook, signals.caught():
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        for error in errors:
+            sys.excepthook(error, error(), None)
+        os._exit(hook.call_count)
+
+
+def test_a_worker_is_silent_only_about_a_rank_that_was_cut_off(ranks):
+    assert ranks(1).run(reported_in_a_worker, [ConnectionResetError, EOFError, ValueError]) == [1]
