@@ -1,5 +1,6 @@
 """Kills and Ctrl-Cs at seeded points. Set INTERRUPTIONS for more than the usual 7."""
 
+import contextlib
 import fcntl
 import functools
 import itertools
@@ -77,6 +78,13 @@ def strike(job, drawn):
             jobs.send(number, [pid])
 
 
+def is_free(lock):
+    with lock.open() as file, contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
 def saved_updates(folder):
     states = map(read_checkpoint, folder.glob("checkpoint*.pt"))  # so each must be whole
     return max((state["optimizer_history"][-1]["num_updates"] for state in states), default=0)
@@ -112,9 +120,8 @@ def test_an_interrupted_job_leaves_nothing_in_the_way_and_resumes(
         status = job.end()
 
     assert status != 0, job.log()
-    for lock in folder.glob(".lock"):
-        with lock.open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    # The system frees a process's lock a moment after its first thread has ended.
+    jobs.wait_until(lambda: all(map(is_free, folder.glob(".lock"))), job.log, seconds=2)
     taken, saved = first + len(job.updates()), saved_updates(folder)
     assert saved >= max(first, taken - 4), "at most one save is under way, and the next is due"
     if drawn.updates and drawn.blow == "Ctrl-C":
