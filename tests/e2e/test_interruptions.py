@@ -127,7 +127,9 @@ def test_an_interrupted_job_leaves_nothing_in_the_way_and_resumes(
     if drawn.updates and drawn.blow == "Ctrl-C":
         assert saved == taken, job.log()
         assert not (folder / ".lock").exists()
-    if drawn.updates and drawn.launcher != jobs.TORCHRUN:  # which prints one of its own
+    if drawn.victim == "worker":  # torch raises at any point, even where Python can only print it
+        assert "has lost a data worker" in job.log(), job.log()
+    elif drawn.updates and drawn.launcher != jobs.TORCHRUN:  # which prints one of its own
         assert "Traceback" not in job.log(), job.log()
 
     end = next(n for n in itertools.count(4, 4) if n > taken)
