@@ -22,6 +22,8 @@ def option_strings(task_name):
 def test_it_takes_every_flag_of_the_stock_task_with_its_default():
     own = {"--eval-bleu": False, "--eval-bleu-args": None}
     own |= {"--extra-symbols": None, "--keep-source-eos": False}
+    own |= {"--loader": "fairseq", "--corpus-weights": None, "--tagged-corpora": None}
+    own |= {"--stages": None, "--subword-sampling": 0.0}
     stock = option_strings("translation_multi_simple_epoch")
     assert option_strings("fsdp_translation") == stock | own
 

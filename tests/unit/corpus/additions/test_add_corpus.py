@@ -161,7 +161,7 @@ def test_it_needs_symbolic_links_but_no_hard_links(out, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     add(out, "--corpus=bt --pairs=de-en", train=numbered("bt"))
     assert "bt:de-en" in sources(out)
-    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(type(out), "symlink_to", refuse)
     with pytest.raises(SystemExit, match="--add needs symbolic links"):
         add(out, "--corpus=web --pairs=de-en", train=numbered("web"))
 
@@ -190,7 +190,7 @@ def test_evaluate_scores_the_directions_that_have_the_split(out):
         def task(self, pair):
             pass
 
-        def translate(self, lines, pair, beam):
+        def translate(self, lines, pair, beam, tag):
             return lines
 
     add(out, "--pairs=en-fr", train=numbered("x"), test=numbered("test"))
