@@ -94,6 +94,8 @@ fused_adamw_ = torch._fused_adamw_
 onednn_linear: Any = (
     torch.ops.mkldnn._linear_pointwise if torch.backends.mkldnn.is_available() else None
 )
+# Takes a weight and None, and copies the weight into the layout that `onednn_linear` reads fastest.
+onednn_layout: Any = torch.ops.mkldnn._reorder_linear_weight if onednn_linear else None
 # A view whose version counter is not that of its base.
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 cpu_has_bf16_units = torch.cpu._is_avx512_bf16_supported

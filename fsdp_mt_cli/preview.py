@@ -2,14 +2,11 @@
 
 import argparse
 import itertools
-import json
 import sys
 
 from fsdp_mt.corpus.readers.sources import find_corpora
+from fsdp_mt.corpus.text import json_line
 from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of
-
-# JSON allows these inside a string, but many readers would end the line there.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     for pair, corpora in find_corpora([args.path], layout_of(args)).items():
         for texts in itertools.islice(itertools.chain.from_iterable(corpora), args.limit or None):
-            line = json.dumps(dict(zip(pair, texts, strict=True)), ensure_ascii=False)
-            sys.stdout.buffer.write(f"{line.translate(_LINE_BREAKS)}\n".encode())
+            line = json_line(dict(zip(pair, texts, strict=True)))
+            sys.stdout.buffer.write(f"{line}\n".encode())
     sys.stdout.buffer.flush()
 
 

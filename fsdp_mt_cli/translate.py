@@ -1,66 +1,84 @@
-"""Translate standard input, line by line."""
+"""Translate standard input or a file, line by line."""
 
 import argparse
-import io
-import select
+import dataclasses
 import sys
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Iterator
+from pathlib import Path
 
+from fsdp_mt.bulk.pump import Pump, count_readable
+from fsdp_mt.bulk.translating import Translating, parse_requests, watched
+from fsdp_mt.corpus.compression import is_file
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.text import decode_lines
+from fsdp_mt.corpus.text import decode_lines, read_lines
 from fsdp_mt.errors import DataError
-from fsdp_mt_cli.arguments import add_model_and_beam
-
-_LINES_AT_ONCE = 2000
-_PAUSE_SECONDS = 0.05
+from fsdp_mt.translation.jobs import Request, TranslationJob
+from fsdp_mt.translation.text_translator import TextTranslator
+from fsdp_mt_cli import models, output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_and_beam(parser)
+    parser.add_argument(
+        "models",
+        metavar="MODEL",
+        type=Path,
+        nargs="+",
+        help=f"{models.MODEL_HELP}. Several are an ensemble",
+    )
     parser.add_argument("--from", dest="source", metavar="LANG", required=True)
     parser.add_argument("--to", dest="target", metavar="LANG", required=True)
-    parser.add_argument("--tag", metavar="NAME", help="give each line the tag of this corpus")
+    parser.add_argument("--input", metavar="FILE", type=Path, help="compressed or not")
+    output_file.add_output(parser)
+    parser.add_argument("--json", action="store_true", help="write JSON Lines, with scores")
+    parser.add_argument(
+        "--json-input",
+        action="store_true",
+        help='read lines like {"source": ..., "prefix": ..., "terms": [...]}',
+    )
+    search = models.add_search(parser)
+    search.add_argument(
+        "--nbest", metavar="N", type=int, help="translations or samples of each line, as JSON"
+    )
+    search.add_argument("--prefix", metavar="TEXT", default="", help="starts every translation")
+    search.add_argument(
+        "--term",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help="appears in every translation. It can be repeated",
+    )
+    models.add_running(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from fairseq_plugins.translator import Translator
-
-    translator, pair = Translator(args.model, args.trust_checkpoint), Pair(args.source, args.target)
-    translator.translate([], pair, tag=args.tag)  # reports on these before any input is awaited
-
-    waiting: list[str] = []
-
-    def answer() -> None:
-        for line in translator.translate(waiting, pair, args.beam, args.tag):
-            sys.stdout.buffer.write(f"{line}\n".encode())
-        sys.stdout.buffer.flush()
-        waiting.clear()
-
-    stream = cast(io.BufferedReader, sys.stdin.buffer)
-    if sys.stdin.isatty() or not stream.seekable():  # a file never pauses
-        stream = io.BufferedReader(_WatchedInput(stream, on_pause=answer))
-    try:
-        for line in decode_lines(stream, "the input"):
-            waiting.append(line)
-            if len(waiting) == _LINES_AT_ONCE:
-                answer()
-    except DataError:  # a bad line doesn't cost the good ones before it
-        answer()
-        raise
-    answer()
+    options, pair = models.search_of(args), Pair(args.source, args.target)
+    as_json, name = args.json or options.nbest > 1, str(args.input or "the input")
+    if not models.torchrun_rank(args):
+        output_file.check(args, [args.input or Path("/dev/stdin")])
+        if args.input and not (args.input.exists() or is_file(args.input)):
+            raise DataError(f"There is no file {args.input}. Check the path.")
+    settings = {
+        **{"--from or --to": pair, "--json": as_json},
+        **{f"--{key.replace('_', '-')}": x for key, x in dataclasses.asdict(options).items()},
+    }
+    with models.open_backend(args.models, args) as backend:
+        direction = TextTranslator(backend).direction(pair, args.tag)  # before input is awaited
+        backend.check_search(options, has_terms=bool(args.term))
+        job = TranslationJob(backend, direction, options, models.batching_of(args), name, as_json)
+        can_count = args.output and args.input and is_file(args.input)
+        total = count_readable(read_lines(args.input)) if can_count else None
+        with output_file.opened(args, backend, settings) as output:
+            pump = Pump(Translating(job, as_json), output, args.window, backend.ranks)
+            pump.run(_requests(args, name, pump), total, shows_bar=bool(args.output))
 
 
-class _WatchedInput(io.RawIOBase):
-    """A pipe or a terminal. Its writer may be waiting for an answer before it writes more."""
-
-    def __init__(self, stream: io.BufferedReader, on_pause: Callable[[], None]) -> None:
-        self._raw, self._on_pause = cast(io.RawIOBase, stream.raw), on_pause
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int | None:
-        if not select.select([self._raw], [], [], _PAUSE_SECONDS)[0]:
-            self._on_pause()
-        return self._raw.readinto(buffer)
+def _requests(args: argparse.Namespace, name: str, pump: Pump) -> Iterator[Request]:
+    usual = Request("", args.prefix, tuple(args.term))
+    if args.input:
+        lines = read_lines(args.input)
+    else:
+        stdin = sys.stdin.buffer
+        lines = decode_lines(stdin if args.output else watched(stdin, pump.flush), name)  # type: ignore[arg-type]
+    if args.json_input:
+        return parse_requests(lines, name, usual)
+    return (usual._replace(source=line) for line in lines)

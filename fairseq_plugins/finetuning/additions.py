@@ -12,7 +12,7 @@ from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.finetuning.base_model import resumed_base
 from fairseq_plugins.finetuning.language_tokens import languages_of
 from fsdp_mt.corpus.languages import new_languages
-from fsdp_mt.interop.tags import tag_symbol, tags_among
+from fsdp_mt.corpus.tags import tag_symbol, tags_among
 
 _MASK = "<mask>"  # which fairseq adds after mBART's language tokens
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.stored_languages import language_tokens
-from fsdp_mt.interop.tags import tag_symbol, tags_among
+from fsdp_mt.corpus.tags import tag_symbol, tags_among
 from fsdp_mt.serialization.stored_tensors import read_all, with_rows
 
 logger = logging.getLogger(__name__)

@@ -1,9 +1,13 @@
 """Builds a task and a model from nothing but a checkpoint."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from fairscale.nn import enable_wrap, wrap
 from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoints.contents import Checkpoint
@@ -11,11 +15,14 @@ from fairseq_plugins.checkpoints.reading import open_model
 from fairseq_plugins.tasks.task_options import to_stock_args
 from fairseq_plugins.tasks.translation import FsdpTranslationTask, inference_config
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
+from fsdp_mt.errors import OptionError
+from fsdp_mt.sharding import FullyShardedDataParallel
+from fsdp_mt.sharding.shard_layout import Layout
 
 
-def open_trained(path: Path, trust: bool) -> Checkpoint:
+def open_trained(path: Path, trust: bool, share: tuple[int, int] = (0, 1)) -> Checkpoint:
     """A checkpoint that carries its vocabulary, with its weights still on disk."""
-    checkpoint = open_model(path, trust=trust)
+    checkpoint = open_model(path, share, trust)
     checkpoint.require_vocabulary(
         "Decode it with fairseq-generate and --user-dir, or convert it with `fsdp-mt import`."
     )
@@ -24,15 +31,67 @@ def open_trained(path: Path, trust: bool) -> Checkpoint:
 
 def load_trained(checkpoint: Checkpoint) -> tuple[FsdpTranslationTask, Any, list[Pair]]:
     """Its task, its model on the CPU, and the directions that it was trained on."""
+    task, pairs = load_task(checkpoint)
+    return task, load_model(checkpoint, task, torch.float32), pairs
+
+
+def load_task(checkpoint: Checkpoint) -> tuple[FsdpTranslationTask, list[Pair]]:
     task_state = checkpoint.task_state
     trained = task_state.get("directions") or task_state["language_settings"]["lang_pairs"]
     pairs = parse_pairs(",".join(trained))
     cfg = inference_config(source_lang=pairs[0].source, target_lang=pairs[0].target)
-    task = FsdpTranslationTask.from_state(to_stock_args(cfg), task_state)
+    return FsdpTranslationTask.from_state(to_stock_args(cfg), task_state), pairs
 
-    options = checkpoint.model_node
-    options = options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)
-    model = task.build_model(options, from_checkpoint=True)
+
+def load_model(checkpoint: Checkpoint, task: FsdpTranslationTask, dtype: torch.dtype) -> Any:
+    with _building_in(dtype):
+        model = task.build_model(_options(checkpoint), from_checkpoint=True)
     model.load_state_dict(checkpoint.weights)
     model.make_generation_fast_()
-    return task, model, pairs
+    return model.to(dtype)
+
+
+def load_sharded(
+    checkpoint: Checkpoint,
+    task: FsdpTranslationTask,
+    dtype: torch.dtype,
+    device: torch.device,
+    group: Any,
+) -> Any:
+    """Each layer is sharded as soon as it exists, and each rank reads only its own slices."""
+    options = _options(checkpoint)
+    options.min_params_to_wrap = 0
+    with (
+        _building_in(dtype),
+        enable_wrap(
+            wrapper_cls=FullyShardedDataParallel,
+            process_group=group,
+            compute_device=device,
+            compute_dtype=dtype,
+            prefetch=False,
+        ),
+    ):
+        model = wrap(task.build_model(options, from_checkpoint=True))
+    if len(model.unit_tree().units) == 1:
+        raise OptionError(f"{checkpoint.path} has no layers that fairseq shards. Drop the flag.")
+    weights = dict(checkpoint.weights)
+    model.upgrade_state_dict(weights)
+    with torch.no_grad():
+        Layout(model).load_state_dict(weights)
+    return model.eval()
+
+
+def _options(checkpoint: Checkpoint) -> Any:
+    options = checkpoint.model_node
+    return options if isinstance(options, argparse.Namespace) else OmegaConf.create(options)
+
+
+@contextlib.contextmanager
+def _building_in(dtype: torch.dtype) -> Iterator[None]:
+    """So that a 16-bit model never takes the memory of an fp32 one."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,78 +1,47 @@
-"""Translates raw text with nothing but a checkpoint."""
+"""Translates raw text with nothing but a model's path."""
 
-import logging
-import textwrap
-from collections.abc import Iterable
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from fairseq_plugins.checkpoints.reading import find_checkpoint
-from fairseq_plugins.inference.decoding import DecodingJob, Found
-from fairseq_plugins.inference.trained import load_trained, open_trained
+from fairseq_plugins.inference.torch_backend import TorchBackend
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
-from fsdp_mt.corpus.pairs import Pair, parse_pairs
+from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import OptionError
+from fsdp_mt.interop.ctranslate2.ct2_backend import Ct2Backend
+from fsdp_mt.interop.ctranslate2.ct2_manifest import is_ct2_folder
+from fsdp_mt.translation.backend import Loading
+from fsdp_mt.translation.text_translator import TextTranslator
 
-logger = logging.getLogger(__name__)
 
-
-class Translator:
-    """A trained model, on the GPU if there is one.
+class Translator(TextTranslator):
+    """A trained model.
 
     Args:
-        model: a checkpoint, a save directory for its best one, or an export for fairseq.
+        model: a checkpoint, a save directory for its best one, or an export for fairseq or
+            CTranslate2. A list of checkpoints is an ensemble.
         trust_checkpoint: load it even if it holds pickled objects, which can run any code.
-
-    Attributes:
-        languages: those that it has tokens for.
-        pairs: the directions that it was trained on.
-        tags: the corpora that it has tags for.
+        device: "cpu", "cuda" or "cuda:N". The default is a GPU if there is one.
+        precision: "fp32", "bf16" or "fp16".
     """
 
-    def __init__(self, model: str | Path, trust_checkpoint: bool = False) -> None:
-        checkpoint = open_trained(find_checkpoint(Path(model)), trust_checkpoint)
-        self._task, self._model, self.pairs = load_trained(checkpoint)
-        self.languages: list[str] = list(self._task.langs)
-        self.tags: list[str] = list(self._task.tags)
-        self._reported: set[Pair] = set()
-        if self._task.subwords is None:
-            logger.warning(
-                "The model has no subword model, so text must be tokenized as its data was."
-            )
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._model.to(self._device)
+    def __init__(
+        self,
+        model: str | Path | Sequence[str | Path],
+        trust_checkpoint: bool = False,
+        *,
+        device: str | None = None,
+        precision: str | None = None,
+    ) -> None:
+        paths = list(map(Path, [model] if isinstance(model, str | os.PathLike) else model))
+        if not paths:
+            raise OptionError("Translator needs a model, and its list is empty.")
+        kind = Ct2Backend if any(map(is_ct2_folder, paths)) else TorchBackend
+        name = None if device is None else str(device)
+        super().__init__(kind(paths, Loading(name, precision, trust=trust_checkpoint)))
 
     def task(self, pair: Pair, tag: str | None = None) -> FsdpTranslationTask:
         """The task for one direction. Raises if the model doesn't know a language or the tag."""
-        return self._task.for_direction(pair, tag)
-
-    @torch.no_grad()
-    def translate(
-        self, lines: Iterable[str], pair: Pair | str, beam: int = 5, tag: str | None = None
-    ) -> list[str]:
-        """One translation for each line, in order. An empty line stays empty.
-
-        Args:
-            pair: the direction, like "en-de".
-            tag: the corpus whose tag each line gets.
-        """
-        if isinstance(lines, str):
-            raise TypeError("translate takes a list of lines, not one string. Pass [text].")
-        if beam < 1:
-            raise OptionError(f"The beam must be at least 1, not {beam}.")
-        if isinstance(pair, str):
-            pair, *more = parse_pairs(pair)
-            if more:
-                raise OptionError(f"translate takes one direction, not {1 + len(more)}.")
-        job = DecodingJob(self.task(pair, tag), list(lines), self._model, {"beam": beam})
-        if pair not in self.pairs and pair not in self._reported:
-            self._reported.add(pair)
-            trained = textwrap.shorten(", ".join(map(str, self.pairs)), 200, placeholder=" ...")
-            logger.warning("The model was trained on %s, but not on %s.", trained, pair)
-
-        found: Found = {}
-        for batch in job.batches():
-            found |= job.decode(batch, self._model, self._device)
-        job.warn_of_truncation(found)
-        return job.lines(found)
+        if not isinstance(self._backend, TorchBackend):
+            raise OptionError("An export for CTranslate2 has no task of fairseq's.")
+        return self._backend.task.for_direction(pair, tag)

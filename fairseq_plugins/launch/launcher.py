@@ -6,7 +6,6 @@ import inspect
 import logging
 import os
 import signal
-import socket
 import sys
 import tempfile
 from collections.abc import Callable
@@ -28,6 +27,7 @@ from fairseq_plugins.launch.rank_process import distributed_main
 from fairseq_plugins.launch.training_run import run_stock_training, run_training
 from fairseq_plugins.reporting.run_record import RunRecord
 from fsdp_mt.devices import tune_malloc_of_children
+from fsdp_mt.distributed.groups import stay_on_loopback
 from fsdp_mt.errors import OptionError, TrainingError
 
 _stock_call_main = inspect.unwrap(stock.call_main)  # from under the start-up hook's wrapper
@@ -122,9 +122,7 @@ def _meet_on_this_machine(options: DictConfig, on_gpu: bool, scratch: Path) -> N
     if options.distributed_no_spawn:
         raise OptionError("--distributed-no-spawn needs a launcher, such as torchrun. Drop it.")
     options.distributed_init_method = (scratch / "store").as_uri()  # a file can't be a busy port
-    loopbacks = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    if loopbacks:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopbacks[0])
+    stay_on_loopback()
 
 
 def _spawn_ranks(

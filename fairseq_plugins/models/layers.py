@@ -3,6 +3,7 @@
 Their states are (tokens, embed_dim). A `Packing` comes with them, which gives attention its rows.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fsdp_mt.nn.compiled import compiled
 from fsdp_mt.nn.dropout import dropout
 from fsdp_mt.nn.linear import LastLinear, Linear, joint_linear
 from fsdp_mt.nn.packing import Packing
+from fsdp_mt.search.caches import LayerCache
 from fsdp_mt.torch_compat import quick_children
 
 # Keys and values, each (batch, heads, length, head_dim), under "self" and "encoder".
@@ -104,13 +106,21 @@ class _Layer(nn.Module):
         self.fc2 = LastLinear(side.ffn_embed_dim, side.embed_dim)
         self.final_layer_norm = LayerNorm(side.embed_dim, export=cfg.export)
 
-    def forward(self, x: Tensor, bias: Tensor, packing: Packing, *rest: Any) -> Any:
+    def forward(
+        self, x: Tensor, bias: Any, packing: Any, *rest: Any, search: LayerCache | None = None
+    ) -> Any:
+        """A search comes through here too, so that a sharded layer is gathered for it."""
+        if search is not None:
+            return self._search_step(x, search)
         compute: Any = type(self)._compute
         if packing.shape == self.compiled_shape and self.training and packing.places is None:
             compute = compiled(compute)
         return compute(self, x, bias, packing, *rest)
 
     def _compute(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _search_step(self, x: Tensor, cache: LayerCache) -> Tensor:
         raise NotImplementedError
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
@@ -193,3 +203,17 @@ class DecoderLayer(_Layer):
         x = self._leave(x, update, self.encoder_attn_layer_norm)
 
         return self._feed_forward(x), weights
+
+    def _search_step(self, x: Tensor, cache: LayerCache) -> Tensor:
+        """The newest token of each beam, (batch, beams, embed_dim), without dropout."""
+
+        def feed_forward(normed: Tensor) -> Tensor:
+            return cache.project(self.fc2, self.activation_fn(cache.project(self.fc1, normed)))
+
+        for norm, update in (
+            (self.self_attn_layer_norm, partial(cache.attend_to_self, self.self_attn)),
+            (self.encoder_attn_layer_norm, partial(cache.attend_to_source, self.encoder_attn)),
+            (self.final_layer_norm, feed_forward),
+        ):
+            x = update(norm(x)).add_(x) if self.normalize_before else norm(update(x).add_(x))
+        return x

@@ -8,8 +8,8 @@ from typing import Any
 from fairseq.data import Dictionary
 
 from fsdp_mt.corpus.folder import data_folders
+from fsdp_mt.corpus.tags import tag_symbol
 from fsdp_mt.errors import DataError
-from fsdp_mt.interop.tags import tag_symbol
 
 
 class Loader:

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ from fsdp_mt.corpus.folder import SUBWORD_MODEL, corpus_folders, data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
+from fsdp_mt.translation.backend import check_languages
 
 logger = logging.getLogger(__name__)
 
@@ -186,7 +187,7 @@ class FsdpTranslationTask(DecodingTask):
         if validated:
             args.lang_pairs = list(map(str, validated))
         for pair in validated or [Pair(args.source_lang, args.target_lang)]:
-            _check_languages(pair, settings["langs"])
+            check_languages(pair, settings["langs"])
         source, target = (
             dictionaries.of_symbols(state[f"{side}_symbols"]) for side in ("source", "target")
         )
@@ -196,7 +197,7 @@ class FsdpTranslationTask(DecodingTask):
 
     def for_direction(self, pair: Pair, tag: str | None = None) -> "FsdpTranslationTask":
         """A task that translates in one direction, and shares this one's vocabulary."""
-        _check_languages(pair, self.langs)
+        check_languages(pair, self.langs)
         args = copy.copy(self.args)
         args.source_lang, args.target_lang = pair
         args.keep_inference_langtok = args.truncate_source = False  # its callers take raw text
@@ -374,13 +375,6 @@ def inference_config(**options: Any) -> FsdpTranslationConfig:
     return FsdpTranslationConfig(
         seed=1, dataset_impl=None, train_subset="train", path=None, **options
     )
-
-
-def _check_languages(wanted: Iterable[str | None], known: list[str]) -> None:
-    for language in wanted:
-        if language not in known:
-            problem = f"has no language {language!r}" if language else "needs -s and -t"
-            raise OptionError(f"The model {problem}. It knows {', '.join(known)}.")
 
 
 def _marks_target(encoder_spec: str | None, decoder_spec: str | None) -> bool:

@@ -115,6 +115,10 @@ class Subwords:
         """The pieces of each line. Text that the model can't spell is a piece of its own."""
         return self._processor.encode(list(map(_without_tabs, lines)), out_type=str)
 
+    def encode_line(self, line: str) -> list[str]:
+        """As `encode`, which starts threads for each call."""
+        return self._processor.encode(_without_tabs(line), out_type=str)
+
     def encode_as_numbers(self, lines: Sequence[str]) -> list[list[int]]:
         """On one thread, for callers that share the cores out themselves."""
         return self._processor.encode(list(map(_without_tabs, lines)), num_threads=1)

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,8 @@ _START_BYTES = 1 << 16
 _TOO_LONG = (
     f"is longer than the limit of {LONGEST_LINE:,} characters. Put one sentence on each line."
 )
+# JSON allows these inside a string, but many readers would end the line there.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _MARKS = {  # UTF-32 comes first, because its mark starts with that of UTF-16
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -40,6 +43,10 @@ def error_at(name: Path | str, place: Place, problem: str) -> DataError:
 
 def in_words(place: Place) -> str:
     return place if isinstance(place, str) else f"line {place:,}"
+
+
+def json_line(record: dict[str, Any]) -> str:
+    return json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS)
 
 
 def marked_encoding(start: bytes) -> str | None:

@@ -1,5 +1,7 @@
 """Hybrid sharding's process groups: the ranks that share a model, and those with the same shard."""
 
+import os
+import socket
 import weakref
 from typing import Any, NamedTuple
 
@@ -47,3 +49,10 @@ def split_group(group: Any, size: int | None) -> Groups:
 def _own_group(partition: list[list[int]], like: Any) -> Any:
     timeout = timeout_of(like)
     return dist.new_subgroups_by_enumeration(partition, timeout, dist.get_backend(like))[0]
+
+
+def stay_on_loopback() -> None:
+    """For ranks that all start on this machine. Or else gloo would listen on its public address."""
+    loopbacks = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if loopbacks:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopbacks[0])

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fsdp_mt.interop.trained_model import SPECIALS
+from fsdp_mt.interop.framing import SPECIALS
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.interop.tags import tags_among
-
-SPECIALS = BOS, PAD, EOS, UNK = "<s>", "<pad>", "</s>", "<unk>"
-SUBWORD_FILE = "sentencepiece.bpe.model"  # where fairseq and transformers look for one of any kind
+from fsdp_mt.corpus.tags import tags_among
+from fsdp_mt.interop.framing import Framing
 
 _MOST_PAIRS_NAMED = 12
 # Each adds or drops a part for which an export has no place outside fairseq.
@@ -24,17 +22,6 @@ _FAIRSEQ_ONLY = (
     "quant_noise_pq",
     "quant_noise_scalar",
 )
-
-
-class Framing(NamedTuple):
-    """The symbols that aren't text. In them, {source} and {target} stand for language codes."""
-
-    before: list[str]  # the source
-    after: list[str]
-    start: list[str]  # of the decoder: its first input, then any that it is made to choose
-
-    def of(self, pair: Pair) -> "Framing":
-        return Framing(*([symbol.format(**pair._asdict()) for symbol in part] for part in self))
 
 
 @dataclass(frozen=True)

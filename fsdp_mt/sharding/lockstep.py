@@ -20,12 +20,13 @@ _NONE = -1
 
 
 @contextlib.contextmanager
-def lockstep(model: nn.Module) -> Iterator[None]:
+def lockstep(model: nn.Module, holds_layers: bool = True) -> Iterator[None]:
     """Within this, each rank may run any part of the model any number of times, without gradients.
 
     All ranks must enter, and run no collective of their own inside. Before a unit is gathered, the
     ranks agree which one it is, and those that don't need it still send their shards. A rank that
     is done serves the others until they are too. A model that isn't sharded needs none of this.
+    The root stays gathered, and so do some layers unless `holds_layers` is false.
     """
     if not isinstance(model, FullyShardedDataParallel):
         with torch.no_grad():
@@ -33,7 +34,7 @@ def lockstep(model: nn.Module) -> Iterator[None]:
         return
     tree = model.unit_tree()
     with torch.no_grad(), tree.steady(), contextlib.ExitStack() as stack:
-        for unit in _worth_holding(tree):
+        for unit in _worth_holding(tree) if holds_layers else tree.units[:1]:
             stack.enter_context(unit.held())
         tree.await_turn = functools.partial(_serve_until, tree)
         try:

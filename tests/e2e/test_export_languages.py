@@ -14,7 +14,7 @@ from fsdp_mt.interop.hf.hf_vocabulary import HfVocabulary
 from fsdp_mt.serialization.stored_tensors import read_all
 from tests.support import exports, published
 from tests.support.checkpoints import read_checkpoint
-from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal
+from tests.support.imported import assert_near, decode, fsdp_mt, logits, model_of, refusal
 from tests.support.published import FAMILIES, SENTENCES
 from tests.support.runs import OURS, PLUGIN, flags, train
 
@@ -108,7 +108,7 @@ def test_a_model_from_prepare_gets_src_lang_on_request(
     has_decoder_token, trained, tmp_path, caplog
 ):
     model = with_tokens(trained, tmp_path / "model.pt", "src", has_decoder_token)
-    weights = published.randomize(Translator(model)._model).state_dict()
+    weights = published.randomize(model_of(Translator(model))).state_dict()
     torch.save(read_checkpoint(model) | {"model": weights}, model)
     warning, names = export(model, tmp_path / "hf", caplog, "--with-src-lang")
     assert "src_lang" not in warning

@@ -18,6 +18,7 @@ from fsdp_mt_cli.main import main
 from tests.support import published
 from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO, run
+from tests.support.imported import model_of
 from tests.support.runs import OURS, PLUGIN, SAVERS, SMALL, flags, parse, train, train_and_listen
 
 RECIPE = REPO / "recipes" / "finetune.yaml"
@@ -302,7 +303,7 @@ def test_an_import_is_planned_finetuned_and_evaluated(nllb, bulgarian, tmp_path,
 
     fsdp_mt(f"plan {overrides} --json")
     planned = json.loads(capsys.readouterr().out)["parameters"]
-    actual = sum(each.numel() for each in Translator(save_dir)._model.parameters())
+    actual = sum(each.numel() for each in model_of(Translator(save_dir)).parameters())
     assert planned == pytest.approx(actual, rel=0.01)
     fsdp_mt(f"evaluate {save_dir} --data {data} --split test --beam 1 --json")
     assert json.loads(capsys.readouterr().out)["eng_Latn-bg_MK"]["zero_shot"] is False

@@ -12,7 +12,7 @@ from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
-from fsdp_mt.interop.trained_model import SPECIALS
+from fsdp_mt.interop.framing import SPECIALS
 from tests.support import exports, published
 from tests.support.checkpoints import read_checkpoint
 from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal, translate_greedily

@@ -5,11 +5,12 @@ from unittest import mock
 import pytest
 import torch
 
-from fairseq_plugins.inference import decoding
 from fairseq_plugins.inference.decoding import DecodingJob
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.translation import line_parts
 from tests.support.data_folders import prepare, write
+from tests.support.imported import model_of
 from tests.support.logs import logged
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, train
 
@@ -40,7 +41,7 @@ def test_a_translation_goes_on_past_the_first_limit(model, caplog):
 
 def test_the_models_own_limit_gets_a_warning(model, caplog):
     translator = Translator(model)
-    translator._model.decoder.max_positions = lambda: 101
+    model_of(translator).decoder.max_positions = lambda: 101
     short, long = translator.translate(["short", "long"], "en-de", 1)
     assert (short, long) == ("12", LONG[: len(long)])
     assert 96 < len(long) < 101
@@ -50,14 +51,14 @@ def test_the_models_own_limit_gets_a_warning(model, caplog):
 def test_a_loop_gets_a_warning_and_no_more_room(model, caplog):
     translator = Translator(model)
     two = translator.task(Pair("en", "de")).target_dictionary.index("2")
-    forward = translator._model.decoder.forward
+    forward = model_of(translator).decoder.forward
 
     def favor_two(*args, **kwargs):
         logits, extra = forward(*args, **kwargs)
         logits[..., two] += 50
         return logits, extra
 
-    translator._model.decoder.forward = favor_two
+    model_of(translator).decoder.forward = favor_two
     assert translator.translate(["long"], "en-de", 1) == ["2" * 95]
     assert "cut off 1 of 1 translations" in caplog.text
 
@@ -67,15 +68,15 @@ def test_a_loop_gets_a_warning_and_no_more_room(model, caplog):
 def test_a_limit_that_the_user_sets_is_kept(search, model):
     translator = Translator(model)
     task, search = translator.task(Pair("en", "de")), {"beam": 1, **search}
-    job = DecodingJob(task, ["short", "long"], translator._model, search)
-    found = job.decode(next(job.batches()), translator._model, translator._device)
-    assert [found[part].is_truncated for part in range(2)] == [False, True]
-    assert len(found[1]) < 20
+    job = DecodingJob(task, ["short", "long"], model_of(translator), search)
+    found = job.decode(next(job.batches()), model_of(translator), torch.device("cpu"))
+    assert [found[line, 0].is_cut for line in range(2)] == [False, True]
+    assert len(found[1, 0].pieces) < 20
 
 
 def validate(command):
     """The chrF, and how many warnings decoding gave. Each layer is gathered when it is called."""
-    with mock.patch.object(decoding.logger, "warning") as warning:
+    with mock.patch.object(line_parts.logger, "warning") as warning:
         return logged(command, 0)["valid"][0]["chrf"], warning.call_count
 
 

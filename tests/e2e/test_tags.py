@@ -6,13 +6,14 @@ from unittest import mock
 import pytest
 import torch
 
+from fairseq_plugins.inference.batch_decoder import BatchDecoder
 from fairseq_plugins.inference.decoding import DecodingJob
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
 from tests.support import exports
 from tests.support.checkpoints import read_checkpoint
 from tests.support.corpora import streamed
-from tests.support.imported import fsdp_mt, refusal, translate_greedily
+from tests.support.imported import fsdp_mt, model_of, refusal, translate_greedily
 from tests.support.runs import train
 
 EN_DE = Pair("en", "de")
@@ -49,8 +50,11 @@ def model(tagged, prepared):
 
 def source_of(translator, text, tag=None, model=None):
     task = translator.task(EN_DE, tag)
-    job = DecodingJob(task, [text], model or translator._model, {})
-    return [[task.source_dictionary[n] for n in row["source"]] for row in job._dataset]
+    job = DecodingJob(task, [text], model or model_of(translator), {})
+    decoder = BatchDecoder(task, [], torch.device("cpu"), None)
+    parts = sorted((part for batch in job.batches() for part in batch), key=lambda part: part.key)
+    rows = (decoder._inputs([part])["src_tokens"][0] for part in parts)
+    return [[task.source_dictionary[n] for n in row] for row in rows]
 
 
 def test_the_commands_use_a_tag_as_the_class_does(model, prepared, monkeypatch, capsys):
@@ -86,7 +90,7 @@ def test_a_long_line_leaves_room_for_its_tag(model):
 def test_no_text_gives_or_shows_a_tag_even_without_a_subword_model(tagged, data):
     translator = Translator(tagged(data))
     assert source_of(translator, "<tag:main> e1") == [["__en__", "<unk>", "e1", "</s>"]]
-    decoder = translator._model.decoder
+    decoder = model_of(translator).decoder
     with torch.no_grad():  # now the tag is always the likeliest token
         decoder.layer_norm.weight.zero_()
         decoder.layer_norm.bias.fill_(1)

@@ -1,5 +1,7 @@
 """Runs `fsdp-mt import`, and reads the ids and logits of the model that it makes."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,6 +10,11 @@ from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt_cli.main import main
 
 LONGEST = 12
+
+
+def model_of(translator):
+    (model,) = translator._backend.models
+    return model
 
 
 def fsdp_mt(command):
@@ -24,10 +31,14 @@ def refusal(command):
 def decode(translator, pair, text):
     """The source's ids and the greedy output, as `translate` makes them."""
     search = {"beam": 1, "max_len_b": LONGEST}
-    job = DecodingJob(translator.task(Pair(*pair)), [text], translator._model, search)
-    source = job._dataset.collater([job._dataset[0]])["net_input"]["src_tokens"]
-    (found,) = job.decode(next(job.batches()), translator._model, torch.device("cpu")).values()
-    return source, found
+    task, model = translator.task(Pair(*pair)), model_of(translator)
+    job = DecodingJob(task, [text], model, search)
+    with mock.patch.object(
+        model.encoder, "forward_torchscript", wraps=model.encoder.forward_torchscript
+    ) as encoder:
+        (found,) = job.decode(next(job.batches()), model, torch.device("cpu")).values()
+    source = encoder.call_args.args[0]["src_tokens"]
+    return source, list(map(task.target_dictionary.index, found.pieces))
 
 
 @torch.no_grad()
@@ -37,15 +48,15 @@ def translate_greedily(translator, lines, pair, tag=None):
     These small models often never end a sentence, and our own limit would then grow.
     """
     search = {"beam": 1, "max_len_b": 96}
-    job, found = DecodingJob(translator.task(pair, tag), lines, translator._model, search), {}
+    job, found = DecodingJob(translator.task(pair, tag), lines, model_of(translator), search), {}
     for batch in job.batches():
-        found |= job.decode(batch, translator._model, torch.device("cpu"))
+        found |= job.decode(batch, model_of(translator), torch.device("cpu"))
     return job.lines(found)
 
 
 @torch.no_grad()
 def logits(translator, source, target):
-    return translator._model(source, None, target)[0]
+    return model_of(translator)(source, None, target)[0]
 
 
 def assert_near(actual, expected, what):

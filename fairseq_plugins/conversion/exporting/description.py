@@ -10,10 +10,12 @@ from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.inference.token_framing import TokenFraming
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import ExportError
-from fsdp_mt.interop.trained_model import EOS, Framing, TrainedModel
+from fsdp_mt.interop.framing import EOS, Framing
+from fsdp_mt.interop.trained_model import TrainedModel
 
 # They have done their work once the weights exist.
 _SPENT = {
@@ -71,32 +73,9 @@ def _framing(task: Any) -> Framing:
         symbol = get_lang_tok(code, task.args.lang_tok_style, spec)
         return [EOS if token == task.source_dictionary.eos() else symbol for token in tokens]
 
-    before, after, start = watch(task)
+    before, after, start = TokenFraming.of(task)
     encoder, decoder = (spec or "" for spec in task.args.langtoks["main"])
     side = "{source}" if encoder.startswith("src") else "{target}"
     return Framing(
         spell(before, side, encoder), spell(after, side, encoder), spell(start, "{target}", decoder)
     )
-
-
-def watch(task: Any) -> tuple[list[int], list[int], list[int]]:
-    """The tokens of the task's `Framing`, as seen on a sentence, so as not to restate its rules."""
-    eos, text = task.source_dictionary.eos(), task.source_dictionary.unk()
-    dataset = task.build_dataset_for_inference([torch.tensor([text, eos])], [2])
-    sample = dataset.collater([dataset[0]])
-    tokens = sample["net_input"]["src_tokens"][0].tolist()
-    start = task.inference_step(_StartOfSearch(eos), [], sample)
-    return tokens[: tokens.index(text)], tokens[tokens.index(text) + 1 :], start
-
-
-@dataclasses.dataclass
-class _StartOfSearch:
-    """In place of a generator, it returns the tokens that a search would have to start with."""
-
-    eos: int
-
-    def generate(
-        self, *unused: Any, prefix_tokens: Any = None, bos_token: int | None = None, **ignored: Any
-    ) -> list[int]:
-        forced = [] if prefix_tokens is None else prefix_tokens[0].tolist()
-        return [self.eos if bos_token is None else bos_token, *forced]

@@ -22,10 +22,11 @@ from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.conversion.exporting.samples import log_probs
 from fairseq_plugins.tasks.task_options import to_stock_args
 from fairseq_plugins.tasks.translation import inference_config
+from fsdp_mt.corpus.tags import tag_symbol
 from fsdp_mt.errors import ExportError
+from fsdp_mt.interop.framing import SUBWORD_FILE
 from fsdp_mt.interop.model_writer import ModelWriter, Sample
-from fsdp_mt.interop.tags import tag_symbol
-from fsdp_mt.interop.trained_model import SUBWORD_FILE, TrainedModel
+from fsdp_mt.interop.trained_model import TrainedModel
 from fsdp_mt.serialization import torch_files
 
 _TASK = "translation_multi_simple_epoch"

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fairseq_plugins.conversion.exporting.description import watch
 from fairseq_plugins.inference.decoding import DecodingJob
+from fairseq_plugins.inference.token_framing import TokenFraming
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.interop.model_writer import Sample
 from fsdp_mt.interop.trained_model import TrainedModel
@@ -43,13 +43,12 @@ def take_samples(source: TrainedModel, task: FsdpTranslationTask, model: Any) ->
             continue
         search = {"beam": 1, "max_len_b": _LONGEST_TRANSLATION}
         direction = task.for_direction(pair, tag)
-        job, (before, after, start) = (
-            DecodingJob(direction, [text], model, search),
-            watch(direction),
-        )
+        job = DecodingJob(direction, [text], model, search)
+        before, after, start = TokenFraming.of(direction)
         (found,) = job.decode(next(job.batches()), model, torch.device("cpu")).values()
         tokens = [*before, *map(task.source_dictionary.index, pieces), *after]
-        target = [*start, *found][: model.decoder.max_positions() - 1]
+        target = [*start, *map(task.target_dictionary.index, found.pieces)]
+        target = target[: model.decoder.max_positions() - 1]
         samples.append(Sample(pair, text, tokens, target, log_probs(model, tokens, target), tag))
     return samples
 

@@ -26,8 +26,9 @@ from fairseq_plugins.tasks.generating.constraints import (
 from fairseq_plugins.tasks.generating.given_targets import GivenTargets
 from fairseq_plugins.tasks.generating.searches import AfterLanguageToken, SourceLengthSearch
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.errors import OptionError, suggest
-from fsdp_mt.interop.tags import tags_among
+from fsdp_mt.corpus.tags import tags_among
+from fsdp_mt.errors import OptionError
+from fsdp_mt.translation.backend import check_tag
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +53,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         return tags_among(self.source_dictionary.symbols)
 
     def tag_id(self, name: str) -> int:
-        if name not in self.tags:
-            known = f"It has {', '.join(self.tags)}.{suggest(name, self.tags)}"
-            none = "It was trained without --tagged-corpora."
-            raise OptionError(f"The model has no tag {name!r}. {known if self.tags else none}")
+        check_tag(name, list(self.tags))
         return self.tags[name]
 
     @property
@@ -76,7 +74,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         return "fairseq-generate" if self.datasets else "fairseq-interactive"
 
     @property
-    def _hidden(self) -> set[int]:
+    def hidden_tokens(self) -> set[int]:
         """The target's ids that no text shows."""
         dictionary = self.target_dictionary
         symbols = (self.source_dictionary[number] for number in self.tags.values())
@@ -87,7 +85,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
 
     def hide_marks(self) -> None:
         """For fairseq's Python interface, which makes its text with the dictionary alone."""
-        if hidden := self._hidden:
+        if hidden := self.hidden_tokens:
             self._replace_in_dictionary("string", _string_without, hidden)
 
     def _replace_in_dictionary(self, method: str, function: Any, argument: Any) -> None:
@@ -163,7 +161,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
         generator = FairseqTask.build_generator(
             self, models, args, seq_gen_cls, extra, prefix_allowed_tokens_fn
         )
-        if hidden := self._hidden:
+        if hidden := self.hidden_tokens:
             generator.symbols_to_strip_from_output |= hidden
         if isinstance(generator, SequenceScorer):
             return generator if self.datasets else GivenTargets(generator, self._targets(args))

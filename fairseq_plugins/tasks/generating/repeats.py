@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from fsdp_mt.search.rules import forbid_repeats
+
 
 class RepeatBlocker(nn.Module):
     """Without its CUDA extension, fairseq's takes padding for the latest tokens, and bans none."""
@@ -13,8 +15,5 @@ class RepeatBlocker(nn.Module):
     def forward(self, tokens: Tensor, lprobs: Tensor, batch: int, beam: int, step: int) -> Tensor:
         """`tokens` is (batch * beam, limit), and has `step` tokens after the decoder's start."""
         if step >= self.size:
-            grams = tokens[:, 1 : step + 1].unfold(1, self.size, 1)  # (rows, places, size)
-            would_repeat = (grams[:, :, :-1] == grams[:, -1:, 1:]).all(dim=2)
-            rows, places = would_repeat.nonzero().unbind(1)
-            lprobs[rows, grams[rows, places, -1]] = float("-inf")
+            forbid_repeats(lprobs, tokens[:, 1 : step + 1], self.size)
         return lprobs

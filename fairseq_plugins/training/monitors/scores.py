@@ -11,7 +11,7 @@ from fairseq.dataclass.configs import GenerationConfig
 from fairseq.logging import metrics
 
 from fairseq_plugins.config.settings import ValidationSettings
-from fairseq_plugins.inference.decoding import BATCH_TOKENS, DecodingJob, Found
+from fairseq_plugins.inference.decoding import Best, DecodingJob
 from fairseq_plugins.tasks.mixing.validation_texts import validation_texts
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.callback import Callback
@@ -24,6 +24,7 @@ from fsdp_mt.randomness import random_state, set_random_state
 from fsdp_mt.scoring import Scores, score
 from fsdp_mt.scoring.references import read_sides
 from fsdp_mt.sharding.lockstep import lockstep
+from fsdp_mt.translation.batches import BATCH_TOKENS, bound
 
 logger = logging.getLogger(__name__)
 
@@ -100,10 +101,10 @@ class ValidationScores(Callback):
 
     def _decode(
         self, directions: Sequence[_Direction], model: Any, group: Any, device: torch.device
-    ) -> dict[Pair, Found]:
+    ) -> dict[Pair, Best]:
         # The batches are the same on any rank count. Those that run side by side are alike.
         work = [(d, batch) for d in directions for batch in d.job.batches(*self._limits)]
-        work.sort(key=lambda item: (item[1].longest, len(item[1].parts)))
+        work.sort(key=lambda item: (bound(item[1][0]), len(item[1])))
         before, was_training = random_state(device), model.training
         with lockstep(model):
             own = [
@@ -113,7 +114,7 @@ class ValidationScores(Callback):
         set_random_state(before, device)  # the search may sample
         model.train(was_training)
 
-        found: dict[Pair, Found] = {direction.pair: {} for direction in directions}
+        found: dict[Pair, Best] = {direction.pair: {} for direction in directions}
         for share in collectives.all_gather_objects(own, group):
             for pair, part in share:
                 found[pair] |= part

@@ -10,9 +10,11 @@ import torch
 from ctranslate2 import specs
 from torch import Tensor
 
+from fsdp_mt.corpus.tags import tag_symbol
+from fsdp_mt.interop.ctranslate2.ct2_manifest import Ct2Manifest
+from fsdp_mt.interop.framing import EOS, SPECIALS, SUBWORD_FILE
 from fsdp_mt.interop.model_writer import BEAM, ModelWriter, Sample, as_code
-from fsdp_mt.interop.tags import tag_symbol
-from fsdp_mt.interop.trained_model import EOS, SPECIALS, SUBWORD_FILE, TrainedModel
+from fsdp_mt.interop.trained_model import TrainedModel
 
 _ACTIVATIONS = {
     "relu": specs.Activation.RELU,
@@ -30,7 +32,8 @@ _INT8_CAVEAT = (
 _INSTRUCTIONS = """\
 # A translation model for CTranslate2
 
-It was trained on {pairs}. From this folder, with CTranslate2 4:
+It was trained on {pairs}. `fsdp-mt translate` takes this folder as its MODEL.
+From this folder, with CTranslate2 4:
 
 ```python
 {imports}
@@ -78,6 +81,15 @@ class Ct2Writer(ModelWriter):
         spec.save(str(folder))
         if model.subwords:
             (folder / SUBWORD_FILE).write_bytes(model.subwords.model)
+        Ct2Manifest(
+            languages=list(model.language_tokens),
+            pairs=model.pairs,
+            tags=list(model.tags),
+            framing=model.framing,
+            source_positions=len(model.positions["encoder"]),
+            target_positions=len(model.positions["decoder"]),
+            has_subwords=model.subwords is not None,
+        ).write(folder)
 
     def _stack(self, side: str, spec_class: Any) -> Any:
         options = self.source.options

@@ -11,8 +11,9 @@ from transformers.models.m2m_100 import tokenization_m2m_100
 from transformers.models.mbart import tokenization_mbart
 from transformers.models.mbart50 import tokenization_mbart50
 
+from fsdp_mt.interop.framing import EOS
 from fsdp_mt.interop.hf.hf_tokenizer import Pieces
-from fsdp_mt.interop.trained_model import EOS, TrainedModel
+from fsdp_mt.interop.trained_model import TrainedModel
 
 GENERAL = "PreTrainedTokenizerFast"
 # The general class splits only into pieces that have ids, and BPE reaches a piece only through its

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from fsdp_mt.errors import CheckpointError
-from fsdp_mt.interop.trained_model import EOS, SPECIALS
+from fsdp_mt.interop.framing import EOS, SPECIALS
 
 _EOS_ID = SPECIALS.index(EOS)
 _SPECIAL_NAME = re.compile(r"__(\w+)__|(?!madeupword)(\w+)")

@@ -14,13 +14,13 @@ import transformers
 
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.interop.foreign_files import ADAPTER_CONFIG, adapter_advice, lfs_pointer
+from fsdp_mt.interop.framing import SPECIALS, SUBWORD_FILE
 from fsdp_mt.interop.hf.hf_files import find_file
 from fsdp_mt.interop.hf.hf_languages import ExportedLanguages, HfLanguages
 from fsdp_mt.interop.hf.hf_layout import from_hf_config, from_hf_weights
 from fsdp_mt.interop.hf.hf_subwords import subwords_of
 from fsdp_mt.interop.hf.nllb_codes import missing_options
 from fsdp_mt.interop.pretrained_model import PretrainedModel, name_rows
-from fsdp_mt.interop.trained_model import SPECIALS, SUBWORD_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from sentencepiece import sentencepiece_model_pb2
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError
 from fsdp_mt.interop.foreign_files import lfs_pointer
+from fsdp_mt.interop.framing import SUBWORD_FILE
 from fsdp_mt.interop.hf.hf_files import find_file
-from fsdp_mt.interop.trained_model import SUBWORD_FILE
 
 
 def subwords_of(tokenizer: Any, source: str) -> Subwords | None:

@@ -7,7 +7,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from fsdp_mt.corpus.subwords import Subwords
-from fsdp_mt.interop.trained_model import EOS, SPECIALS, UNK, Framing
+from fsdp_mt.interop.framing import EOS, SPECIALS, UNK, Framing
 
 _SPACE = "\u2581"
 _NEVER = -1e4  # a score that any other split beats

@@ -10,11 +10,12 @@ from typing import Any
 import transformers
 
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.interop.framing import BOS, EOS, PAD, SUBWORD_FILE, UNK, Framing
 from fsdp_mt.interop.hf import hf_classes
 from fsdp_mt.interop.hf.hf_classes import BARE, GENERAL, M2M, M2M_LISTS, MARIAN
 from fsdp_mt.interop.hf.hf_tokenizer import Pieces, build_tokenizer
 from fsdp_mt.interop.pretrained_model import name_rows
-from fsdp_mt.interop.trained_model import BOS, EOS, PAD, SUBWORD_FILE, UNK, Framing, TrainedModel
+from fsdp_mt.interop.trained_model import TrainedModel
 
 _MASK = "<mask>"
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import ExportError
+from fsdp_mt.interop.framing import BOS, EOS, PAD, SPECIALS
 from fsdp_mt.interop.hf import hf_layout
 from fsdp_mt.interop.hf.hf_vocabulary import HfVocabulary
 from fsdp_mt.interop.model_writer import BEAM, ModelWriter, Sample, as_code
-from fsdp_mt.interop.trained_model import BOS, EOS, PAD, SPECIALS, TrainedModel
+from fsdp_mt.interop.trained_model import TrainedModel
 
 _START_OPTIONS = ("decoder_start_token_id", "forced_bos_token_id")
 

@@ -1,6 +1,6 @@
 """Where a line that is too long for the model is cut."""
 
-from fairseq_plugins.inference.decoding import cut
+from fsdp_mt.translation.line_parts import cut
 
 
 def test_a_long_line_is_cut_after_a_sentence_or_else_a_word():

@@ -7,8 +7,8 @@ import sentencepiece
 
 from fsdp_mt.corpus import demo_corpus
 from fsdp_mt.corpus.subwords import Subwords
+from fsdp_mt.interop.framing import EOS, SPECIALS, Framing
 from fsdp_mt.interop.hf.hf_tokenizer import Pieces, build_tokenizer
-from fsdp_mt.interop.trained_model import EOS, SPECIALS, Framing
 
 LANGUAGES = ["__zh_Hans__", "__pt_BR__"]
 ODD_LINES = [

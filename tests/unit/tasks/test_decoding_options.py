@@ -7,12 +7,14 @@ import pytest
 import torch
 from fairseq import tasks
 
+from fairseq_plugins.inference.batch_decoder import BatchDecoder
 from fairseq_plugins.inference.decoding import DecodingJob
 from fairseq_plugins.inference.translator import Translator
 from fairseq_plugins.tasks.task_options import search_of
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import OptionError
 from tests.support.decoding import PREFIXED, REPLACING, generate, interactive, texts, untrained
+from tests.support.imported import model_of
 from tests.support.runs import PLUGIN, parse, parse_flags
 
 LINE = "e1 e2 e3\n"
@@ -196,7 +198,7 @@ def test_what_would_be_another_search_is_refused(command, options, message, data
         command(data, path, options, LINE)
 
 
-def test_each_key_of_eval_bleu_args_reaches_the_search(path):
+def test_each_key_of_eval_bleu_args_reaches_the_search(path, monkeypatch):
     """Each of these adds one key to an earlier one, or to none."""
     sampling, groups = {"sampling": True}, {"diverse_beam_groups": 5}
     searches = [
@@ -215,11 +217,19 @@ def test_each_key_of_eval_bleu_args_reaches_the_search(path):
         settings.append(plain)
         raise InterruptedError
 
-    task.inference_step = record
-    for search in searches:
-        job = DecodingJob(task, ["e1"], translator._model, search_of(search))
+    def record_ours(decoder, options, batch, longest):
+        settings.append((options, longest))
+        raise InterruptedError
+
+    jobs = [DecodingJob(task, ["e1"], model_of(translator), search_of(each)) for each in searches]
+    inference_step = task.inference_step
+    task.inference_step = lambda generator, models, sample: (
+        record(generator) if models else inference_step(generator, models, sample)
+    )
+    monkeypatch.setattr(BatchDecoder, "search", record_ours)
+    for job in jobs:
         with pytest.raises(InterruptedError):
-            job.decode(next(job.batches()), translator._model, torch.device("cpu"))
+            job.decode(next(job.batches()), model_of(translator), torch.device("cpu"))
     assert all(one != other for one, other in itertools.combinations(settings, 2))
     with pytest.raises(OptionError) as refusal:
         search_of({"none": 1})

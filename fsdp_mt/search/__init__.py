@@ -1,0 +1,1 @@
+"""Beam search and sampling, over any decoder that can take one step at a time."""

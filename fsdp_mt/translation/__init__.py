@@ -1,0 +1,1 @@
+"""From lines of text to a model's batches and back. It imports neither torch nor fairseq."""
