@@ -1,82 +1,228 @@
-"""Score a model with BLEU and chrF, in each direction."""
+"""Score a model in each direction, or compare it with another."""
 
 import argparse
+import functools
 import json
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fsdp_mt_cli.arguments import add_model_and_beam
+from fsdp_mt.errors import OptionError
+from fsdp_mt_cli.arguments import PATH_HELP, add_model_and_beam, layout_of
 
 if TYPE_CHECKING:
-    from fsdp_mt.scoring.evaluation import ScoreReport, ScoreRow
+    from fsdp_mt.corpus.pairs import Pair
+    from fsdp_mt.scoring.evaluation import ScoreReport, TranslationModel
+    from fsdp_mt.scoring.references import EvalSet
 
-_COLUMNS = {"bleu": "BLEU", "chrf": "chrF", "copy_bleu": "copy BLEU", "copy_chrf": "copy chrF"}
+logger = logging.getLogger(__name__)
+
+_NEEDS = {  # each flag has an effect only beside one of the others
+    **dict.fromkeys(("split", "zero_shot"), ("data",)),
+    **dict.fromkeys(("pairs", "columns", "quotes", "ref", "ref_column"), ("test",)),
+    "test": ("pairs",),
+    "heat_map_of": ("heat_map",),
+    "overwrite": ("save", "table", "heat_map"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_and_beam(parser)
-    parser.add_argument("--data", metavar="DIR", type=Path, required=True, help="from `prepare`")
-    parser.add_argument("--split", default="test", help="test (the default) or valid")
-    parser.add_argument("--tag", metavar="NAME", help="give each source the tag of this corpus")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument(
+        "--against", metavar="MODEL", type=Path, help="compare with it, by a paired bootstrap"
+    )
+    parser.add_argument("--tag", metavar="NAME", help="give each source the tag of this corpus")
+    _add_text(parser.add_argument_group("the test set"))
+    _add_figures(parser.add_argument_group("figures"))
+    _add_results(parser.add_argument_group("results"))
+
+
+def _add_text(group: argparse._ArgumentGroup) -> None:
+    either = group.add_mutually_exclusive_group(required=True)
+    either.add_argument("--data", metavar="DIR", type=Path, help="from `prepare`")
+    either.add_argument("--test", metavar="PATH", help=f"raw text: {PATH_HELP}")
+    group.add_argument("--split", help="of --data: test (the default) or valid")
+    group.add_argument(
+        "--zero-shot",
+        action="store_true",
+        help="add the other directions that --data has: reversed, or joined by a third language",
+    )
+    group.add_argument("--pairs", help="the directions of --test, like en-de,en-fr")
+    group.add_argument("--columns", metavar="LANG=COLUMN,...", help="as for `preview`")
+    group.add_argument("--quotes", choices=["csv", "literal"], help="as for `preview`")
+    group.add_argument(
+        "--ref",
+        metavar="[LANG=]FILE",
+        action="append",
+        help="a further reference for --test; repeat it for more. LANG may be a direction",
+    )
+    group.add_argument(
+        "--ref-column",
+        metavar="[LANG=]COLUMN",
+        action="append",
+        help="a further reference within --test: a column, or ref:B in WMT's XML; repeatable",
+    )
+
+
+def _add_figures(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
         "--confidence", action="store_true", help="add 95%% intervals, by sacrebleu's bootstrap"
     )
-    parser.add_argument(
+    group.add_argument(
         "--tokenize",
         choices=("none", "13a", "intl", "char", "zh"),
         help="BLEU's tokenizer: none for tokenized text (default: by the language's script)",
     )
-    parser.add_argument(
-        "--zero-shot",
-        action="store_true",
-        help="add the other directions that the text has: reversed, or joined by a third language",
+    group.add_argument(
+        "--spm", metavar="FILE", type=Path, help="add spBLEU, with this sentencepiece model"
+    )
+
+
+def _add_results(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    group.add_argument(
+        "--save", metavar="DIR", type=Path, help="keep the translations, sources and references"
+    )
+    group.add_argument(
+        "--table",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        help="write the table to a .md, .tex or .csv file; repeatable",
+    )
+    group.add_argument(
+        "--heat-map", metavar="FILE", type=Path, help="draw the directions in a .png, .pdf or .svg"
+    )
+    group.add_argument(
+        "--heat-map-of",
+        choices=("bleu", "chrf", "chrfpp", "spbleu", "length_ratio", "wrong_language"),
+        help="the figure to draw (default: chrf)",
+    )
+    group.add_argument(
+        "--overwrite", action="store_true", help="replace the results of earlier runs"
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_mt.scoring.evaluation import evaluate, evaluation_texts
+    from fsdp_mt.scoring.evaluation import Evaluation
+    from fsdp_mt.scoring.result_files import SavedTranslations
+    from fsdp_mt.scoring.scorer import PieceTokenizer, Scorer
 
-    texts = evaluation_texts(args.data, args.split)  # fails faster than torch is imported
+    _check_flags(args)
+    _check_result_files(args)
+    scorer = Scorer(args.tokenize, args.confidence, PieceTokenizer(args.spm) if args.spm else None)
+    sets = _sets(args)
+    saved = SavedTranslations(args.save, sets, args.overwrite) if args.save else None
+    evaluation = Evaluation(sets, scorer, args.beam, args.tag, saved, args.zero_shot)
+    paths = [args.model, args.against] if args.against else [args.model]
+    report = evaluation.run(*(functools.partial(_load_model, path, args) for path in paths))
+
+    models = list(map(str, paths))
+    _warn_of_ties(report)
+    try:
+        _write_result_files(args, report, list(sets), models)
+    finally:  # a full disk must not cost the scores
+        print(json.dumps(report, indent=2) if args.json else _text(args, report, models))
+
+
+def _load_model(path: Path, args: argparse.Namespace) -> "TranslationModel":
     from fairseq_plugins.translator import Translator
 
-    report = evaluate(
-        *(Translator(args.model, args.trust_checkpoint), args.data, args.split, args.beam),
-        confidence=args.confidence,
-        zero_shot=args.zero_shot,
-        tokenize=args.tokenize,
-        tag=args.tag,
-    )
-    if args.json:
-        print(json.dumps(report, indent=2))
-        return
-    print(score_table(report), end="\n\n")
-    signatures = {pair: row["signature"] for pair, row in report.items() if "signature" in row}
-    for signature in dict.fromkeys(signatures.values()):
-        print(", ".join(pair for pair in signatures if signatures[pair] == signature), signature)
-    if more := [pair for pair in texts if str(pair) not in report]:
-        print(
-            f"\n--zero-shot adds {more[0]}" + (f" and {len(more) - 1} more." if more[1:] else ".")
+    return Translator(path, args.trust_checkpoint)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    def is_given(name: str) -> bool:
+        return getattr(args, name) not in (None, False)
+
+    for name, needed in _NEEDS.items():
+        if is_given(name) and not any(map(is_given, needed)):
+            own, *others = (f"--{each.replace('_', '-')}" for each in (name, *needed))
+            raise OptionError(f"{own} needs {' or '.join(others)}. Give that, or leave {own} out.")
+    if args.heat_map_of == "spbleu" and not args.spm:
+        raise OptionError("--heat-map-of spbleu needs a sentencepiece model. Give it with --spm.")
+
+
+def _check_result_files(args: argparse.Namespace) -> None:
+    from fsdp_mt.scoring.heat_map import HEAT_MAP_FORMATS, require_matplotlib
+    from fsdp_mt.scoring.result_files import check_result_file
+    from fsdp_mt.scoring.score_tables import TABLE_FORMATS
+
+    for path in args.table or ():
+        check_result_file("--table", path, TABLE_FORMATS, args.overwrite)
+    if args.heat_map:
+        require_matplotlib()
+        check_result_file("--heat-map", args.heat_map, HEAT_MAP_FORMATS, args.overwrite)
+
+
+def _sets(args: argparse.Namespace) -> "dict[Pair, EvalSet]":
+    from fsdp_mt.scoring.raw_sets import raw_sets
+    from fsdp_mt.scoring.references import folder_sets
+
+    if args.data:
+        return folder_sets(args.data, args.split or "test", args.zero_shot)
+    return raw_sets(args.test, layout_of(args), args.ref or (), args.ref_column or ())
+
+
+def _warn_of_ties(report: "ScoreReport") -> None:
+    """sacrebleu counts the resamples that exceed the difference, and none exceeds a constant 0."""
+    ties = [
+        name
+        for name, row in report.items()
+        if any(row.get(f"{key}_p", 1) < 0.05 and row[key] == row["against"][key] for key in row)
+    ]
+    if ties:
+        logger.warning(
+            "Both models have the same score in %s. sacrebleu's test gives a low p-value for such "
+            "a tie, which doesn't mean that they differ.",
+            ", ".join(ties),
         )
 
 
+def _write_result_files(
+    args: argparse.Namespace, report: "ScoreReport", pairs: "list[Pair]", models: list[str]
+) -> None:
+    from fsdp_mt.scoring.heat_map import write_heat_map
+    from fsdp_mt.scoring.score_tables import table_rows, write_table
+
+    _check_result_files(args)  # hours may have passed
+    for path in args.table or ():
+        write_table(path, table_rows(report, models, by_language=True))
+    if args.heat_map:
+        rows = {pair: report[str(pair)] for pair in pairs}
+        write_heat_map(args.heat_map, rows, args.heat_map_of or "chrf", models)
+
+
 def score_table(report: "ScoreReport") -> str:
-    """A score's interval has a column of its own, so that the scores stay aligned."""
-    from tabulate import tabulate
+    """The directions of one model, and their mean."""
+    from fsdp_mt.scoring.score_tables import plain_table, table_rows
 
-    rows = report.values()
-    columns = [("", "left", list(report))]
-    for key, title in _COLUMNS.items():
-        columns.append((title, "right", [f"{row[key]:.1f}" for row in rows]))
-        if any(margins := [_margin(row, key) for row in rows]):
-            columns.append(("", "left", margins))
-    columns.append(("", "left", ["zero-shot" if row.get("zero_shot") else "" for row in rows]))
-    titles, alignment, cells = zip(*columns, strict=True)
-    return tabulate(
-        zip(*cells, strict=True), titles, "plain", colalign=alignment, disable_numparse=True
-    )
+    return plain_table(table_rows(report))
 
 
-def _margin(row: "ScoreRow", key: str) -> str:
-    margin = row.get(f"{key}_ci")
-    return "" if margin is None else f"± {margin:.1f}"
+def _text(args: argparse.Namespace, report: "ScoreReport", models: list[str]) -> str:
+    from fsdp_mt.scoring.references import evaluation_texts
+    from fsdp_mt.scoring.score_tables import plain_table, table_rows
+
+    parts = [plain_table(table_rows(report, models, by_language=True))]
+    directions = {name: row for name, row in report.items() if "signature" in row}
+    unknown = (name for name, row in directions.items() if row["wrong_language"] is None)
+    if targets := dict.fromkeys(name.partition("-")[2] for name in unknown):
+        parts.append(f"n/a: the language identifier doesn't know {', '.join(targets)}.")
+    parts.append("\n".join(_signatures(directions)))
+    texts = evaluation_texts(args.data, args.split or "test") if args.data else {}
+    if more := [pair for pair in texts if str(pair) not in report]:
+        rest = f" and {len(more) - 1} more" if more[1:] else ""
+        parts.append(f"--zero-shot adds {more[0]}{rest}.")
+    return "\n\n".join(parts)
+
+
+def _signatures(directions: "ScoreReport") -> Iterator[str]:
+    """Each after the directions that have it. Those of BLEU and chrF come last."""
+    for key in ("spbleu_signature", "chrfpp_signature", "signature"):
+        names: dict[str, list[str]] = {}
+        for name, row in directions.items():
+            if key in row:
+                names.setdefault(row[key], []).append(name)
+        yield from (f"{', '.join(group)} {signature}" for signature, group in names.items())

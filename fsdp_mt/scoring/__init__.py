@@ -1,15 +1,12 @@
 """BLEU and chrF, as the sacrebleu command computes them on raw text."""
 
 import importlib.util
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sacrebleu.metrics import BLEU, CHRF
 
 from fsdp_mt.corpus.languages import language_and_script
-
-_RESAMPLES = 1000  # as in `sacrebleu --confidence`
 
 # Scripts go by their codes in ISO 15924.
 _HAN = {"hani", "hans", "hant", "hanb"}
@@ -30,29 +27,12 @@ def score(
     hypotheses: Sequence[str], references: Sequence[str], language: str, tokenize: str | None = None
 ) -> Scores:
     """`tokenize` names sacrebleu's tokenizer for BLEU. The default goes by the language."""
-    return _measure(hypotheses, references, tokenize or _tokenizer(language), 1)[0]
+    bleu, chrf = BLEU(tokenize=tokenize or tokenizer_for(language), force=True), CHRF()
+    scores = [metric.corpus_score(hypotheses, [references]).score for metric in (bleu, chrf)]
+    return Scores(scores[0], scores[1], f"BLEU|{bleu.get_signature()} chrF2|{chrf.get_signature()}")
 
 
-def score_with_confidence(
-    hypotheses: Sequence[str], references: Sequence[str], language: str, tokenize: str | None = None
-) -> tuple[Scores, list[float]]:
-    """The scores, and half the widths of their 95% intervals by sacrebleu's bootstrap."""
-    return _measure(hypotheses, references, tokenize or _tokenizer(language), _RESAMPLES)
-
-
-def _measure(
-    hypotheses: Sequence[str], references: Sequence[str], tokenize: str, resamples: int
-) -> tuple[Scores, list[float]]:
-    bleu, chrf = BLEU(tokenize=tokenize, force=True), CHRF()
-    results = [metric.corpus_score(hypotheses, [references], resamples) for metric in (bleu, chrf)]
-    signature = f"BLEU|{bleu.get_signature()} chrF2|{chrf.get_signature()}"
-    # sacrebleu gives the interval only as text, and none if every resample scores 0.
-    texts = (result.format(6, signature="nrefs:1", is_json=True) for result in results)
-    margins = [json.loads(text).get("confidence_var", 0.0) for text in texts]
-    return Scores(results[0].score, results[1].score, signature), margins
-
-
-def _tokenizer(language: str) -> str:
+def tokenizer_for(language: str) -> str:
     """Text without spaces goes by character, unless sacrebleu has a tokenizer for it."""
     code, script = language_and_script(language)
     if code == "ja" and script != "latn":

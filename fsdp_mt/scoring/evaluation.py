@@ -1,21 +1,19 @@
-"""Scores a model on a data folder's validation or test set, in each direction."""
+"""Translates test sets with a model, and perhaps with a second one, and scores each direction."""
 
-import statistics
-from collections.abc import Iterable, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-from fsdp_mt.corpus.folder import prepared_pairs, read_manifest
 from fsdp_mt.corpus.pairs import Pair
-from fsdp_mt.corpus.readers.parallel_text import ParallelText
-from fsdp_mt.errors import DataError
-from fsdp_mt.scoring import score, score_with_confidence
-from fsdp_mt.scoring.references import find_references, read_sides
+from fsdp_mt.errors import FsdpMtError
+from fsdp_mt.scoring.means import means_of
+from fsdp_mt.scoring.references import EvalSet, folder_sets
+from fsdp_mt.scoring.result_files import SavedTranslations
+from fsdp_mt.scoring.scorer import Scorer, ScoreRow
 
-ScoreRow = dict[str, Any]
 ScoreReport = dict[str, ScoreRow]  # by direction, then "mean" and perhaps "mean_zero_shot"
-
-_AVERAGED = ("bleu", "chrf", "copy_bleu", "copy_chrf")
 
 
 class TranslationModel(Protocol):
@@ -31,69 +29,85 @@ class TranslationModel(Protocol):
     ) -> list[str]: ...
 
 
-def evaluate(
-    translator: TranslationModel,
-    data: Path,
-    split: str,
-    beam: int,
-    *,
-    confidence: bool = False,
-    zero_shot: bool = False,
-    tokenize: str | None = None,
-    tag: str | None = None,
-) -> ScoreReport:
-    """`mean` is that of the directions that the data was prepared for, whatever else is scored."""
-    texts = evaluation_texts(data, split)
-    prepared = [pair for pair in prepared_pairs(data) if pair in texts]  # an added one may lack it
-    others = sorted(set(texts) - set(prepared)) if zero_shot else []
-    for pair in prepared + others:
-        translator.task(pair)  # refuses an unknown language before any time is spent
-    rows = {
-        pair: _row(translator, pair, texts[pair], beam, confidence, tokenize, tag)
-        for pair in prepared + others
-    }
-    report = {str(pair): row for pair, row in rows.items()}
-    report["mean"] = _mean([rows[pair] for pair in prepared])
-    if zero_shot and (untrained := [row for row in rows.values() if row["zero_shot"]]):
-        report["mean_zero_shot"] = _mean(untrained)
-    return report
+ModelLoader = Callable[[], TranslationModel]
 
 
-def evaluation_texts(data: Path, split: str) -> dict[Pair, ParallelText]:
-    """Those of every direction that can be scored. Those prepared for the split must be there."""
-    pairs, texts = read_manifest(data).pairs_of(split), find_references(data, split)
-    if not (pairs and set(pairs) <= set(texts)):
-        other, missing = ("test", "valid") if split == "valid" else ("valid", "test")
-        raise DataError(
-            f"{data} has no references for the split {split!r}. Use --split {other}, or prepare "
-            f"the data with --{missing}."
-        )
-    return texts
+class _Translated(NamedTuple):
+    pair: Pair
+    lines: list[str]
+    zero_shot: bool
 
 
-def _row(
-    translator: TranslationModel,
-    pair: Pair,
-    text: ParallelText,
-    beam: int,
-    confidence: bool,
-    tokenize: str | None,
-    tag: str | None,
-) -> ScoreRow:
-    sources, references = read_sides(text)
-    outputs = translator.translate(sources, pair, beam, tag)
-    if confidence:
-        scores, margins = score_with_confidence(outputs, references, pair.target, tokenize)
-        row = scores._asdict() | dict(zip(("bleu_ci", "chrf_ci"), margins, strict=True))
-    else:
-        row = score(outputs, references, pair.target, tokenize)._asdict()
-    copying = score(sources, references, pair.target, tokenize)
-    return row | {
-        "copy_bleu": copying.bleu,
-        "copy_chrf": copying.chrf,
-        "zero_shot": pair not in translator.pairs,
-    }
+@dataclass(frozen=True)
+class Evaluation:
+    sets: Mapping[Pair, EvalSet]
+    scorer: Scorer
+    beam: int
+    tag: str | None = None
+    saved: SavedTranslations | None = None
+    mean_zero_shot: bool = False
+
+    def run(self, load: ModelLoader, load_against: ModelLoader | None = None) -> ScoreReport:
+        """Only one model is loaded at a time."""
+        if load_against is None:
+            return self._report({own.pair: self._row(own) for own in self._own(load)})
+        self._check_against(load_against)
+        translated = {own.pair: own for own in self._own(load)}
+        rows = {}
+        for other in self._translations(load_against):
+            if self.saved:
+                self.saved.keep_against(other.pair, other.lines)
+            rows[other.pair] = self._row(translated.pop(other.pair), other)
+        return self._report(rows)
+
+    def _check_against(self, load: ModelLoader) -> None:
+        """Loading it twice costs less than learning of its fault after the first model's work."""
+        try:
+            # No lines, but a tag that the model lacks is refused.
+            self._translate(self._checked(load), [], next(iter(self.sets)))
+        except FsdpMtError as error:
+            raise type(error)(f"--against: {error}") from error
+
+    def _own(self, load: ModelLoader) -> Iterator[_Translated]:
+        for own in self._translations(load):
+            if self.saved:
+                self.saved.keep(own.pair, self.sets[own.pair], own.lines)
+            yield own
+
+    def _translations(self, load: ModelLoader) -> Iterator[_Translated]:
+        model = self._checked(load)
+        for pair, test in self.sets.items():
+            lines = self._translate(model, test.sources, pair)
+            yield _Translated(pair, lines, pair not in model.pairs)
+
+    def _checked(self, load: ModelLoader) -> TranslationModel:
+        gc.collect()  # reference cycles hold the last model's weights
+        model = load()
+        for pair in self.sets:
+            model.task(pair)  # refuses an unknown language before any time is spent
+        return model
+
+    def _translate(self, model: TranslationModel, lines: list[str], pair: Pair) -> list[str]:
+        return model.translate(lines, pair, self.beam, self.tag)
+
+    def _row(self, own: _Translated, other: _Translated | None = None) -> ScoreRow:
+        baseline = other.lines if other else None
+        row = self.scorer.row(self.sets[own.pair], own.pair.target, own.lines, baseline)
+        row["zero_shot"] = own.zero_shot
+        if other:
+            row["against"]["zero_shot"] = other.zero_shot
+        return row
+
+    def _report(self, rows: dict[Pair, ScoreRow]) -> ScoreReport:
+        report = {str(pair): row for pair, row in rows.items()}
+        report["mean"] = means_of({p: row for p, row in rows.items() if self.sets[p].in_mean})
+        untrained = {pair: row for pair, row in rows.items() if row["zero_shot"]}
+        if self.mean_zero_shot and untrained:
+            report["mean_zero_shot"] = means_of(untrained)
+        return report
 
 
-def _mean(rows: list[ScoreRow]) -> ScoreRow:
-    return {key: statistics.fmean(row[key] for row in rows) for key in _AVERAGED}
+def evaluate(translator: TranslationModel, data: Path, split: str, beam: int) -> ScoreReport:
+    """BLEU and chrF of a loaded model, in the directions that a data folder was prepared for."""
+    evaluation = Evaluation(folder_sets(data, split), Scorer(brief=True), beam)
+    return evaluation.run(lambda: translator)

@@ -94,7 +94,7 @@ def outputs(steps, words):
 
 def scores(table):
     """BLEU, chrF, and the same for copying the source, by direction."""
-    rows = re.findall(r"^(\w+-\w+)((?: +[\d.]+){4})$", table, re.MULTILINE)
+    rows = re.findall(r"^(\w+-\w+)((?: +[\d.]+){4}) ", table, re.MULTILINE)
     return {pair: [float(cell) for cell in cells.split()] for pair, cells in rows}
 
 
