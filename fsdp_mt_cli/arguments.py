@@ -1,7 +1,6 @@
 """Arguments that several subcommands take."""
 
 import argparse
-from pathlib import Path
 
 from fsdp_mt.corpus.pairs import parse_pairs
 from fsdp_mt.corpus.readers.formats import format_names
@@ -19,21 +18,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_model_and_beam(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", type=Path, help="a checkpoint, or a save directory for its best"
-    )
-    parser.add_argument("--beam", metavar="N", type=positive, default=5, help="default: 5")
-    parser.add_argument(
-        "--trust-checkpoint",
-        action="store_true",
-        help="load it even if it holds pickled objects, which can run any code",
-    )
-
-
-def add_layout(parser: argparse.ArgumentParser) -> None:
+def add_layout(parser: argparse._ActionsContainer, required: bool = True) -> None:
     """The flags that say how to read a corpus."""
-    parser.add_argument("--pairs", required=True, help="directions, like en-de,en-fr")
+    parser.add_argument("--pairs", required=required, help="directions, like en-de,en-fr")
     parser.add_argument(
         "--columns",
         metavar="LANG=COLUMN,...",

@@ -1,6 +1,7 @@
 """Score a model in each direction, or compare it with another."""
 
 import argparse
+import contextlib
 import functools
 import json
 import logging
@@ -9,7 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fsdp_mt.errors import OptionError
-from fsdp_mt_cli.arguments import PATH_HELP, add_model_and_beam, layout_of
+from fsdp_mt.translation.text_translator import TextTranslator
+from fsdp_mt_cli import running
+from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of
 
 if TYPE_CHECKING:
     from fsdp_mt.corpus.pairs import Pair
@@ -28,14 +31,15 @@ _NEEDS = {  # each flag has an effect only beside one of the others
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_and_beam(parser)
+    parser.add_argument("model", metavar="MODEL", type=Path, help=running.MODEL_HELP)
     parser.add_argument(
         "--against", metavar="MODEL", type=Path, help="compare with it, by a paired bootstrap"
     )
-    parser.add_argument("--tag", metavar="NAME", help="give each source the tag of this corpus")
     _add_text(parser.add_argument_group("the test set"))
     _add_figures(parser.add_argument_group("figures"))
     _add_results(parser.add_argument_group("results"))
+    running.add_search(parser)
+    running.add_running(parser)
 
 
 def _add_text(group: argparse._ArgumentGroup) -> None:
@@ -48,9 +52,7 @@ def _add_text(group: argparse._ArgumentGroup) -> None:
         action="store_true",
         help="add the other directions that --data has: reversed, or joined by a third language",
     )
-    group.add_argument("--pairs", help="the directions of --test, like en-de,en-fr")
-    group.add_argument("--columns", metavar="LANG=COLUMN,...", help="as for `preview`")
-    group.add_argument("--quotes", choices=["csv", "literal"], help="as for `preview`")
+    add_layout(group, required=False)
     group.add_argument(
         "--ref",
         metavar="[LANG=]FILE",
@@ -110,11 +112,16 @@ def run(args: argparse.Namespace) -> None:
     from fsdp_mt.scoring.scorer import PieceTokenizer, Scorer
 
     _check_flags(args)
+    search, rank = running.search_of(args), running.torchrun_rank(args)
+    if rank is not None and args.against:
+        raise OptionError("torchrun's ranks load one model. For --against, use --ranks alone.")
+    if rank:
+        running.serve_rank_0([args.model], args)
     _check_result_files(args)
     scorer = Scorer(args.tokenize, args.confidence, PieceTokenizer(args.spm) if args.spm else None)
     sets = _sets(args)
     saved = SavedTranslations(args.save, sets, args.overwrite) if args.save else None
-    evaluation = Evaluation(sets, scorer, args.beam, args.tag, saved, args.zero_shot)
+    evaluation = Evaluation(sets, scorer, search, args.tag, saved, args.zero_shot)
     paths = [args.model, args.against] if args.against else [args.model]
     report = evaluation.run(*(functools.partial(_load_model, path, args) for path in paths))
 
@@ -126,10 +133,11 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2) if args.json else _text(args, report, models))
 
 
-def _load_model(path: Path, args: argparse.Namespace) -> "TranslationModel":
-    from fairseq_plugins.translator import Translator
-
-    return Translator(path, args.trust_checkpoint)
+@contextlib.contextmanager
+def _load_model(path: Path, args: argparse.Namespace) -> "Iterator[TranslationModel]":
+    with running.open_backend([path], args) as backend:
+        backend.check_search(running.search_of(args), has_terms=False)
+        yield TextTranslator(backend, running.batching_of(args))
 
 
 def _check_flags(args: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.errors import OptionError
 from fsdp_mt.translation.jobs import ScoringJob
 from fsdp_mt.translation.text_translator import TextTranslator
-from fsdp_mt_cli import models, output_file
+from fsdp_mt_cli import output_file, running
 from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of
 
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         type=Path,
         nargs="+",
-        help=f"{models.MODEL_HELP}. Several are an ensemble",
+        help=f"{running.MODEL_HELP}. Several are an ensemble",
     )
     parser.add_argument("input", metavar="PATH", help=PATH_HELP)
     add_layout(parser)
@@ -29,22 +29,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--min-score", metavar="X", type=float, help="write only the pairs that score at least X"
     )
     output_file.add_output(parser)
-    models.add_running(parser)
+    running.add_running(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     if args.min_score is not None and not args.min_score <= 0:
         raise OptionError(f"--min-score {args.min_score} would keep nothing: scores are below 0.")
-    corpora = {}
-    if not models.torchrun_rank(args):
-        corpora = find_corpora([args.input], layout_of(args))
-        output_file.check(args, [path for own in corpora.values() for c in own for path in c.files])
+    if running.torchrun_rank(args):
+        running.serve_rank_0(args.models, args)
+    corpora = find_corpora([args.input], layout_of(args))
+    output_file.check(args, [path for own in corpora.values() for c in own for path in c.files])
 
     def items() -> Iterator[Item]:
         return ((pair, texts) for pair, own in corpora.items() for each in own for texts in each)
 
-    with models.open_backend(args.models, args) as backend:
-        translator, batching = TextTranslator(backend), models.batching_of(args)
+    with running.open_backend(args.models, args) as backend:
+        translator, batching = TextTranslator(backend), running.batching_of(args)
         jobs = {
             p: ScoringJob(backend, translator.direction(p, args.tag), batching) for p in corpora
         }

@@ -85,9 +85,11 @@ def _first_line(model: Path, checkout: Path) -> float:
     """The wall time of the command. An empty line would need no model, so it gets a short one."""
     args = command("translate", model, "--from", "en", "--to", "de")
     start = time.perf_counter()
-    with subprocess.Popen(args, env=environment(checkout), **_PIPES) as process:
+    process: Any = subprocess.Popen(args, env=environment(checkout), **_PIPES)
+    with process:
         print("A dog runs.", file=process.stdin, flush=True)
-        assert process.stdout is not None and process.stdout.readline()
+        if not process.stdout.readline():
+            sys.exit(f"{args} has failed.")
         return time.perf_counter() - start
 
 

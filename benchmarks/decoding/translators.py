@@ -31,7 +31,9 @@ def ours(model: Path) -> Translate:
         backend: Backend = Ct2Backend([model], Loading("cpu"))
     else:
         from fairseq_plugins.inference.torch_backend import TorchBackend
+        from fsdp_mt.devices import limit_kernel_caches
 
+        limit_kernel_caches()
         backend = TorchBackend([model], Loading("cpu"))
 
     def translate(lines: list[str], beam: int, length: int) -> list[str]:

@@ -1,10 +1,11 @@
 """Translates test sets with a model, and perhaps with a second one, and scores each direction."""
 
+import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import FsdpMtError
@@ -12,6 +13,7 @@ from fsdp_mt.scoring.means import means_of
 from fsdp_mt.scoring.references import EvalSet, folder_sets
 from fsdp_mt.scoring.result_files import SavedTranslations
 from fsdp_mt.scoring.scorer import Scorer, ScoreRow
+from fsdp_mt.translation.search_options import SearchOptions
 
 ScoreReport = dict[str, ScoreRow]  # by direction, then "mean" and perhaps "mean_zero_shot"
 
@@ -21,15 +23,15 @@ class TranslationModel(Protocol):
     def pairs(self) -> Sequence[Pair]:
         """The directions that it was trained on."""
 
-    def task(self, pair: Pair) -> object:
-        """Raises if the model doesn't know one of the languages."""
+    def direction(self, pair: Pair, tag: str | None) -> object:
+        """Raises if the model doesn't know one of the languages, or the tag."""
 
     def translate(
-        self, lines: Iterable[str], pair: Pair, beam: int, tag: str | None
+        self, lines: Iterable[str], pair: Pair, *, tag: str | None, **options: Any
     ) -> list[str]: ...
 
 
-ModelLoader = Callable[[], TranslationModel]
+ModelLoader = Callable[[], contextlib.AbstractContextManager[TranslationModel]]
 
 
 class _Translated(NamedTuple):
@@ -42,7 +44,7 @@ class _Translated(NamedTuple):
 class Evaluation:
     sets: Mapping[Pair, EvalSet]
     scorer: Scorer
-    beam: int
+    search: SearchOptions
     tag: str | None = None
     saved: SavedTranslations | None = None
     mean_zero_shot: bool = False
@@ -63,8 +65,8 @@ class Evaluation:
     def _check_against(self, load: ModelLoader) -> None:
         """Loading it twice costs less than learning of its fault after the first model's work."""
         try:
-            # No lines, but a tag that the model lacks is refused.
-            self._translate(self._checked(load), [], next(iter(self.sets)))
+            with self._checked(load):
+                pass
         except FsdpMtError as error:
             raise type(error)(f"--against: {error}") from error
 
@@ -75,20 +77,19 @@ class Evaluation:
             yield own
 
     def _translations(self, load: ModelLoader) -> Iterator[_Translated]:
-        model = self._checked(load)
-        for pair, test in self.sets.items():
-            lines = self._translate(model, test.sources, pair)
-            yield _Translated(pair, lines, pair not in model.pairs)
+        with self._checked(load) as model:
+            for pair, test in self.sets.items():
+                lines = model.translate(test.sources, pair, tag=self.tag, **asdict(self.search))
+                yield _Translated(pair, lines, pair not in model.pairs)
 
-    def _checked(self, load: ModelLoader) -> TranslationModel:
+    @contextlib.contextmanager
+    def _checked(self, load: ModelLoader) -> Iterator[TranslationModel]:
+        """What the model lacks is refused before any time is spent."""
         gc.collect()  # reference cycles hold the last model's weights
-        model = load()
-        for pair in self.sets:
-            model.task(pair)  # refuses an unknown language before any time is spent
-        return model
-
-    def _translate(self, model: TranslationModel, lines: list[str], pair: Pair) -> list[str]:
-        return model.translate(lines, pair, self.beam, self.tag)
+        with load() as model:
+            for pair in self.sets:
+                model.direction(pair, self.tag)
+            yield model
 
     def _row(self, own: _Translated, other: _Translated | None = None) -> ScoreRow:
         baseline = other.lines if other else None
@@ -109,5 +110,5 @@ class Evaluation:
 
 def evaluate(translator: TranslationModel, data: Path, split: str, beam: int) -> ScoreReport:
     """BLEU and chrF of a loaded model, in the directions that a data folder was prepared for."""
-    evaluation = Evaluation(folder_sets(data, split), Scorer(brief=True), beam)
-    return evaluation.run(lambda: translator)
+    evaluation = Evaluation(folder_sets(data, split), Scorer(brief=True), SearchOptions(beam))
+    return evaluation.run(lambda: contextlib.nullcontext(translator))

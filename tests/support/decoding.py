@@ -25,7 +25,8 @@ def untrained(data, folder, options=PREFIXED, seed=1):
     task = tasks.setup_task(cfg.task)
     torch.manual_seed(seed)
     weights = task.build_model(cfg.model).state_dict()
-    torch.nn.init.normal_(weights["decoder.layer_norm.weight"])  # or it would repeat its input
+    last_norm = [name for name in weights if name.endswith("layer_norm.weight")][-1]
+    torch.nn.init.normal_(weights[last_norm])  # or it would repeat its input
     nodes = {name: as_dict(cfg[name]) or None for name in cfg if name != "_name"}
     nodes["model"] = cfg.model
     folder.mkdir(exist_ok=True)

@@ -18,13 +18,13 @@ class FakeModel:
         self.languages = languages or {code for pair in self.pairs for code in pair}
         self.cycle = self  # as torch's modules have them
 
-    def task(self, pair):
+    def direction(self, pair, tag):
         if not set(pair) <= set(self.languages):
             raise OptionError(f"The model lacks a language of {pair}.")
-
-    def translate(self, lines, pair, beam, tag):
         if tag and tag not in self.tags:
             raise OptionError(f"The model has no tag {tag}.")
+
+    def translate(self, lines, pair, tag, beam, **options):
         self.calls.append((str(pair), beam, tag))
         output = self.outputs.get(str(pair), lines)
         if isinstance(output, BaseException):

@@ -1,5 +1,6 @@
 """`fsdp-mt evaluate`, with models that look their translations up."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -41,7 +42,7 @@ def models(tmp_path, monkeypatch):
         if str(path) not in builders:
             raise CheckpointError(f"{path} is missing.")
         alive.add(model := builders[str(path)]())
-        return model
+        return contextlib.nullcontext(model)
 
     monkeypatch.setattr(command, "_load_model", load)
     return builders
@@ -247,10 +248,10 @@ def test_a_missing_matplotlib_is_reported_first(evaluate, monkeypatch):
 
 def test_the_command_itself_imports_neither_torch_nor_fairseq():
     Path("program.py").write_text(
-        "import sys\n"
+        "import contextlib, sys\n"
         "from fsdp_mt_cli import evaluate, main\n"
         "from tests.support.scored import FakeModel\n"
-        "evaluate._load_model = lambda *_: FakeModel({'de-en': []})\n"
+        "evaluate._load_model = lambda *_: contextlib.nullcontext(FakeModel({'de-en': []}))\n"
         f"main.main('evaluate a --against b {TEST} --save out --table t.md'.split())\n"
         "print({'torch', 'fairseq', 'matplotlib'} & set(sys.modules))\n"
     )

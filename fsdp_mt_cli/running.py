@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsdp_mt.errors import FsdpMtError, OptionError
 from fsdp_mt.interop.ctranslate2.ct2_manifest import is_ct2_folder
@@ -104,39 +104,45 @@ def torchrun_rank(args: argparse.Namespace) -> int | None:
 
 @contextlib.contextmanager
 def open_backend(paths: Sequence[Path], args: argparse.Namespace) -> Iterator[Backend]:
-    """Under torchrun, the ranks but 0 don't come back: they work for it, and then exit."""
-    loading = Loading(args.device, args.precision, args.shard_weights, args.trust_checkpoint)
-    rank, ranks = torchrun_rank(args), args.ranks or 1
+    """For a process that is alone, or is rank 0."""
+    loading, ranks = _loading(paths, args), args.ranks or 1
     if any(map(is_ct2_folder, paths)):
         from fsdp_mt.interop.ctranslate2.ct2_backend import Ct2Backend
 
-        if rank is not None:
-            raise OptionError("CTranslate2 starts its own workers. Use --ranks without torchrun.")
         yield Ct2Backend(paths, loading, ranks)
         return
-    if rank is None and ranks == 1 and loading.shards:
+    is_launched = torchrun_rank(args) is not None
+    if loading.shards and ranks == 1 and not is_launched:
         raise OptionError("--shard-weights needs several ranks. Add --ranks N, or use torchrun.")
-    with _crew(paths, loading, rank, ranks) as crew:
-        if rank:
-            with contextlib.suppress(FsdpMtError):  # which rank 0 reports
-                _serve(paths, loading, crew)
-            sys.exit()
-        yield _torch_backend(paths, loading, crew)
-        if rank == 0:
-            crew.dismiss()
-
-
-def _crew(
-    paths: Sequence[Path], loading: Loading, rank: int | None, ranks: int
-) -> contextlib.AbstractContextManager["Crew"]:
     from fsdp_mt.distributed.crew import Crew
     from fsdp_mt.host.local_crew import local_crew
 
-    if rank is not None:
-        return Crew.of_torchrun().joined()
-    if ranks > 1:
-        return local_crew(ranks, functools.partial(_serve, paths, loading))
-    return contextlib.nullcontext(Crew())
+    with contextlib.ExitStack() as stack:
+        crew = Crew()
+        if is_launched:
+            crew = stack.enter_context(Crew.of_torchrun().joined())
+        elif ranks > 1:
+            crew = stack.enter_context(local_crew(ranks, functools.partial(_serve, paths, loading)))
+        yield _torch_backend(paths, loading, crew)
+        if is_launched:
+            crew.dismiss()
+
+
+def serve_rank_0(paths: Sequence[Path], args: argparse.Namespace) -> NoReturn:
+    """For torchrun's other ranks. They leave all errors to rank 0, and torchrun then ends them."""
+    from fsdp_mt.distributed.crew import Crew
+
+    with contextlib.suppress(FsdpMtError, OSError):
+        loading = _loading(paths, args)
+        with Crew.of_torchrun().joined() as crew:
+            _serve(paths, loading, crew)
+    sys.exit()
+
+
+def _loading(paths: Sequence[Path], args: argparse.Namespace) -> Loading:
+    if any(map(is_ct2_folder, paths)) and torchrun_rank(args) is not None:
+        raise OptionError("CTranslate2 starts its own workers. Use --ranks without torchrun.")
+    return Loading(args.device, args.precision, args.shard_weights, args.trust_checkpoint)
 
 
 def _torch_backend(paths: Sequence[Path], loading: Loading, crew: "Crew") -> Any:
@@ -144,7 +150,9 @@ def _torch_backend(paths: Sequence[Path], loading: Loading, crew: "Crew") -> Any
 
     deprecations.hide()  # a spawned rank has not been through `main`
     from fairseq_plugins.inference.torch_backend import TorchBackend
+    from fsdp_mt.devices import limit_kernel_caches
 
+    limit_kernel_caches()
     return TorchBackend(paths, loading, crew)
 
 

@@ -1,0 +1,149 @@
+"""`translate` and `score` on several ranks, with sharded weights, and with kills."""
+
+import math
+import os
+import re
+import signal
+import subprocess
+import time
+
+import pytest
+import torch.distributed as dist
+
+from fairseq_plugins.inference.torch_backend import TorchBackend
+from fairseq_plugins.translator import Translator
+from fsdp_mt.distributed.crew import Crew
+from fsdp_mt.serialization.stored_tensors import Extent
+from fsdp_mt.sharding.runtime import Unit
+from fsdp_mt.translation.backend import Loading
+from fsdp_mt.translation.text_translator import TextTranslator
+from tests.support.commands import BIN, last_line, run
+from tests.support.decoding import PREFIXED, REPLACING
+from tests.support.imported import model_of
+from tests.support.logs import logged
+from tests.support.processes import children, is_running
+from tests.support.runs import OURS, PLUGIN, SAVERS, flags, train
+from tests.support.translating import lively, printed, sentences
+
+LINES = sentences(150)
+
+
+@pytest.fixture(scope="module")
+def job(prepared, tmp_path_factory):
+    """The arguments of a run that samples, and the file that one process writes."""
+    folder = tmp_path_factory.mktemp("bulk")
+    (folder / "in").write_text("\n".join(LINES))
+    command = (
+        f"translate {lively(prepared, folder)} --from en --to de --input {folder}/in --window 8 "
+        "--batch-tokens 128 --sampling --json --max-length 8 --output"
+    )
+    printed(f"{command} {folder}/whole.gz")
+    return command, (folder / "whole.gz").read_bytes()
+
+
+def wait_for_growth(path, process):
+    before = path.read_bytes() if path.exists() else None
+    deadline = time.monotonic() + 200
+    while not path.exists() or path.read_bytes() == before or b'"items": 0' in path.read_bytes():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_kills_and_changes_of_layout_leave_the_file_the_same(job, tmp_path):
+    command, expected = job
+    output = tmp_path / "out.gz"
+    for layout, kills_helper in (
+        ("", False),
+        ("--ranks 2 --shard-weights", True),
+        ("--ranks 2", False),
+    ):
+        args = [BIN / "fsdp-mt", *f"{command} {output} {layout}".split()]
+        with subprocess.Popen(args, stderr=subprocess.PIPE, text=True) as process:
+            wait_for_growth(tmp_path / "out.gz.progress", process)
+            others = children(process.pid)
+            os.kill(others[-1] if kills_helper else process.pid, signal.SIGKILL)
+            errors = process.communicate(timeout=60)[1]  # which also waits for the other ranks
+        assert process.returncode
+        assert ("Another rank has ended" in errors) == kills_helper
+        assert "Traceback" not in errors
+        assert not is_running(others[-1]) if kills_helper else len(others) != 1
+    torchrun = f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python {BIN}"
+    assert "Going on after line" in run(f"{torchrun}/fsdp-mt {command} {output}").stderr
+    assert output.read_bytes() == expected
+
+
+def test_ranks_report_a_missing_model_once(tmp_path):
+    failed = run(f"fsdp-mt translate {tmp_path}/no.pt --from en --to de --ranks 2", fails=True)
+    assert failed.stderr.count("fsdp-mt:") == 1
+    assert "There is no checkpoint" in last_line(failed)
+
+
+def on_sharded_ranks(path, precision=None):
+    """Rank 0's results, the bytes that this rank read, and the most that it had gathered."""
+    read, gathered = [], [0]
+    read_into, start_gather = Extent.read_into, Unit._start_gather
+
+    def count_reads(extent, buffer):
+        read.append(extent.size)
+        read_into(extent, buffer)
+
+    def count_gathered(unit):
+        start_gather(unit)
+        whole = (each for each in unit.tree.units if each._is_gathered)
+        gathered.append(sum(shard.gathered_bytes for each in whole for shard in each.shards))
+
+    crew, results = Crew(dist.get_rank(), dist.get_world_size()), None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Extent, "read_into", count_reads)
+        patch.setattr(Unit, "_start_gather", count_gathered)
+        backend = TorchBackend([path], Loading("cpu", precision, shards=True), crew)
+        if crew.rank:
+            backend.serve()
+        else:
+            results = all_uses(TextTranslator(backend))
+            crew.dismiss()
+    return results, sum(read), max(gathered)
+
+
+def all_uses(translator):
+    lines = [*LINES[:5], "e1 " * 35]  # two batches, so that a rank has none
+    return (
+        translator.search(lines, "en-de", 3, nbest=2, max_length=6),
+        translator.search(lines, "en-fr", sampling=True, max_length=6),
+        translator.score(lines, LINES[:6], "en-de"),
+    )
+
+
+@pytest.mark.parametrize(("arch", "precision"), [("", None), ("", "bf16"), ("transformer", None)])
+def test_no_rank_reads_or_holds_all_of_a_sharded_checkpoint(arch, precision, data, ranks, tmp_path):
+    options = f"--max-update 1 --use-sharded-state {'--arch transformer' * bool(arch)}"
+    ranks(2).run(train, flags(data, tmp_path, PLUGIN, OURS, SAVERS, options))
+    plain = Translator(tmp_path, precision=precision)
+    count = sum(each.numel() for each in model_of(plain).parameters())
+    found = ranks(3).run(on_sharded_ranks, tmp_path, precision)
+    assert found[0][0] == all_uses(plain)
+    for _, read, gathered in found:
+        assert 0.3 < read / (4 * count) < 0.36
+        assert 0 < gathered < 0.6 * count * (2 if precision else 4)
+
+
+@pytest.mark.parametrize("tokens", [PREFIXED, REPLACING])
+def test_scores_weighted_by_tokens_are_validations_loss(
+    tokens, prepared, corpus, ranks, tmp_path, capsys
+):
+    command = flags(prepared, tmp_path, PLUGIN, OURS, f"--lang-pairs en-de --max-update 3 {tokens}")
+    (rows,) = ranks(1).run(logged, command)
+    printed(f"score {tmp_path}/checkpoint_last.pt {corpus}/valid --pairs en-de")
+    mean, count = re.search(r"mean of (\S+) nats over (\d+)", capsys.readouterr().err).groups()
+    valid = rows["valid"][-1]
+    assert float(mean) / -math.log(2) == pytest.approx(valid["nll_loss"], abs=6e-4)  # 3 decimals
+    words = sum(
+        map(
+            len,
+            Translator(tmp_path)._backend.subwords.encode(
+                (corpus / "valid.de").read_text().splitlines()
+            ),
+        )
+    )
+    assert int(count) == words + 13 * (2 if tokens == PREFIXED else 1)
