@@ -6,7 +6,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from benchmarks.harness.jobs import ROOT
+from fairseq_plugins.checkpoints.reading import open_checkpoint
+from fsdp_mt.serialization.stored_tensors import read_all
 
 
 class Models(NamedTuple):
@@ -22,27 +26,42 @@ def command(*args: object) -> list[str]:
 
 def environment(checkout: Path = ROOT) -> dict[str, str]:
     """One thread on the CPU, and that checkout's code."""
-    threads = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    threads = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "CUDA_VISIBLE_DEVICES": ""}
     return {**os.environ, **threads, "PYTHONPATH": str(checkout.resolve())}
 
 
 def make_models(multi30k: Path, folder: Path, arch: str) -> Models:
     """What the folder has already is used again."""
     data, run = folder / "data", folder / "run"
-    models = Models(data / "spm.model", run / "checkpoint_last.pt", folder / "hf", folder / "ct2")
+    models = Models(data / "spm.model", folder / "model.pt", folder / "hf", folder / "ct2")
     splits = ("--train", multi30k / "train", "--valid", multi30k / "val")
     training = (
         *(f"task.data={data}", f"model={arch}", f"checkpoint.save_dir={run}"),
         *("optimization.max_update=1", "dataset.max_tokens=256", "dataset.disable_validation=true"),
         "checkpoint.no_save_optimizer_state=true",
     )
-    steps = {
-        data: ("prepare", "--pairs", "en-de", *splits, "--vocab-size", 8000, "--out", data),
-        run: ("train", "tiny", *training),
-        models.hf: ("export", run, "--format", "hf", "--with-src-lang", "--out", models.hf),
-        models.ctranslate2: ("export", run, "--format", "ctranslate2", "--out", models.ctranslate2),
-    }
-    for made, args in steps.items():
-        if not made.exists():
-            subprocess.run(command(*args), env=environment(), check=True, stdout=subprocess.DEVNULL)
+    _make(data, "prepare", "--pairs", "en-de", *splits, "--vocab-size", 8000, "--out", data)
+    _make(run, "train", "tiny", *training)
+    if not models.checkpoint.exists():
+        _make_eager_to_end(run / "checkpoint_last.pt", models.checkpoint)
+    for out, kind in (
+        (models.hf, ("hf", "--with-src-lang")),
+        (models.ctranslate2, ("ctranslate2",)),
+    ):
+        _make(out, "export", models.checkpoint, "--format", *kind, "--out", out)
     return models
+
+
+def _make(result: Path, *args: object) -> None:
+    if not result.exists():
+        subprocess.run(command(*args), env=environment(), check=True, stdout=subprocess.DEVNULL)
+
+
+def _make_eager_to_end(source: Path, target: Path) -> None:
+    """It then gives varied tokens while it must go on, and EOS as soon as it may."""
+    state = read_all(open_checkpoint(source).state)
+    weights = state["model"]
+    weights["decoder.layer_norm.weight"].normal_(generator=torch.Generator().manual_seed(0))
+    eos = weights["decoder.output_projection.weight"][2]
+    weights["decoder.layer_norm.bias"] += 12 * eos / eos.square().sum()
+    torch.save(state, target)

@@ -82,12 +82,14 @@ def _speeds(models: Models, batches: list[tuple[int, list[str]]], against: Path 
 
 
 def _first_line(model: Path, checkout: Path) -> float:
-    """The wall time of the command. An empty line would need no model, so it gets a short one."""
-    args = command("translate", model, "--from", "en", "--to", "de")
+    """The wall time of the command. Ours must give 12 tokens, and an earlier one may give none."""
+    length = ("--min-length", 12) if checkout == ROOT else ()
+    args = command("translate", model, "--from", "en", "--to", "de", *length)
     start = time.perf_counter()
     process: Any = subprocess.Popen(args, env=environment(checkout), **_PIPES)
     with process:
-        print("A dog runs.", file=process.stdin, flush=True)
+        with process.stdin:
+            print("A dog runs.", file=process.stdin)
         if not process.stdout.readline():
             sys.exit(f"{args} has failed.")
         return time.perf_counter() - start

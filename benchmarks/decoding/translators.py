@@ -4,6 +4,7 @@ Each line of its input is a batch with the length that its translations must hav
 the CPU time that it took from raw text to raw text, and with the translations.
 """
 
+import importlib
 import io
 import json
 import logging
@@ -50,17 +51,18 @@ def earlier(model: Path) -> Translate:
     """The decoding of commit 39a6fca, whose public classes can't set a length."""
     import torch
 
-    from fairseq_plugins.inference import decoding
     from fairseq_plugins.translator import Translator
     from fsdp_mt.corpus.pairs import Pair
 
+    decoding = importlib.import_module("fairseq_plugins.decoding")
     translator: Any = Translator(model)
     task, network = translator.task(Pair("en", "de")), translator._model
 
     @torch.no_grad()
     def translate(lines: list[str], beam: int, length: int) -> list[str]:
         search = {"beam": beam, "min_len": length + 1, "max_len_b": length + 1}  # with its language
-        job, found = decoding.DecodingJob(task, lines, network, search), {}
+        job = decoding.Job(task, lines, network, search)
+        found: dict[int, Any] = {}
         for batch in job.batches():
             found |= job.decode(batch, network, torch.device("cpu"))
         return job.lines(found)

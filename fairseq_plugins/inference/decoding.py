@@ -1,6 +1,7 @@
 """Translates a fixed text with a model in training, by the options of fairseq's search."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -88,7 +89,15 @@ class DecodingJob:
     def _by_fairseq(
         self, model: Any, device: torch.device, batch: Batch, longest: list[int]
     ) -> Found:
-        task, limit = self._task, longest[0] + self._limits.given
+        """Its generator has one limit for a whole batch."""
+        found: Found = []
+        for length, alike in itertools.groupby(longest):
+            parts = batch[len(found) : len(found) + len(list(alike))]
+            found += self._generate(model, device, parts, length + self._limits.given)
+        return found
+
+    def _generate(self, model: Any, device: torch.device, batch: Batch, limit: int) -> Found:
+        task = self._task
         source, target = task.source_dictionary, task.target_dictionary
         rows = [torch.tensor([*map(source.index, part.pieces), source.eos()]) for part in batch]
         dataset = task.build_dataset_for_inference(rows, list(map(len, rows)))

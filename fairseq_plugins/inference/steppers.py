@@ -11,7 +11,7 @@ from fairseq_plugins.models.positions import embed_positions
 from fairseq_plugins.models.stacks import Decoder
 from fsdp_mt.nn.inference_kernels import InferenceKernels
 from fsdp_mt.nn.linear import LastLinear, Linear
-from fsdp_mt.search.caches import SearchCache
+from fsdp_mt.search.caches import LayerCache, SearchCache
 from fsdp_mt.search.loop import Stepper
 from fsdp_mt.torch_compat import has_hooks
 
@@ -57,8 +57,7 @@ class _CachedStepper:
             encoded = model.encoder.forward_torchscript(inputs)
         source, padding = encoded["encoder_out"][0], encoded["encoder_padding_mask"][0]
         self._cache = SearchCache(source.transpose(0, 1), padding, steps, beams, kernels)
-        self._layers = [(layer, self._cache.new_layer()) for layer in self._decoder.layers]
-        self.follow, self.keep = self._cache.follow, self._cache.keep
+        self._layers = [(layer, LayerCache(self._cache)) for layer in self._decoder.layers]
 
         self._positions = source.new_zeros(steps)
         if (table := self._decoder.embed_positions) is not None:
@@ -78,6 +77,12 @@ class _CachedStepper:
             x = x if module is None else module(x)
         logits = self._kernels.linear(x, decoder.output_projection.weight)
         return self._normalized((logits, None), log_probs=True)
+
+    def follow(self, parents: Tensor) -> None:
+        self._cache.follow(parents)
+
+    def keep(self, rows: list[int]) -> None:
+        self._cache.keep(rows, (cache for _, cache in self._layers))
 
 
 class _FairseqStepper:

@@ -5,6 +5,7 @@ by side, and attend as so many queries of one row. A mask shows each beam only i
 The same beams share one copy of the source's keys.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from fsdp_mt.nn.attention import attention_bias
 from fsdp_mt.nn.inference_kernels import InferenceKernels
+from fsdp_mt.nn.packing import Packing
 
 
 class SearchCache:
@@ -26,19 +28,15 @@ class SearchCache:
     def __init__(
         self, source: Tensor, padding: Tensor, steps: int, beams: int, kernels: InferenceKernels
     ) -> None:
-        self.source, self.kernels = source, kernels
+        self.packing, self.kernels = Packing.of(padding), kernels
+        self.source = self.packing.pack(source)  # (tokens, width)
         self.slots, self.used = steps * beams, 0
         self.source_bias = attention_bias(padding[:, None, None], source.dtype)
         self.bias: Tensor | None = None  # of this step: (batch, 1, beams, used)
-        self._layers: list[LayerCache] = []
         self._ancestry: Tensor | None = None
         if beams > 1:
             nothing = padding.new_ones(()).expand(len(source), 1, beams, self.slots)
             self._ancestry = attention_bias(nothing, source.dtype)
-
-    def new_layer(self) -> "LayerCache":
-        self._layers.append(LayerCache(self))
-        return self._layers[-1]
 
     def start_step(self, beams: int) -> None:
         self.used += beams
@@ -51,7 +49,7 @@ class SearchCache:
         seen = self._ancestry[..., : self.used]
         seen[:, :, : parents.size(1)] = seen.take_along_dim(parents[:, None, :, None], dim=2)
 
-    def keep(self, rows: list[int]) -> None:
+    def keep(self, rows: list[int], layers: Iterable["LayerCache"]) -> None:
         """Only the rows that change their place are copied."""
         moves = [(place, row) for place, row in enumerate(rows) if place != row]
         places, movers = torch.tensor(moves, device=self.source.device).long().view(-1, 2).T
@@ -64,7 +62,7 @@ class SearchCache:
         self.source_bias = kept(self.source_bias, self.source_bias)
         if self._ancestry is not None:
             self._ancestry = kept(self._ancestry, self._ancestry[..., : self.used])
-        for layer in self._layers:
+        for layer in layers:
             layer.own = [kept(each, each[:, :, : self.used]) for each in layer.own]
             layer.of_source = [kept(each, each) for each in layer.of_source]
 
@@ -83,33 +81,35 @@ class LayerCache:
     def project(self, layer: nn.Linear, x: Tensor) -> Tensor:
         return self._linear(x, layer.weight, layer.bias)
 
-    def attend_to_self(self, attention: nn.Module, x: Tensor) -> Tensor:
-        used, newest = self._shared.used, self._keys_and_values(attention, x)
+    def attend_to_self(self, attention: Any, x: Tensor) -> Tensor:
+        shared, heads = self._shared, attention.num_heads
         if not self.own:
-            batch, heads, _, size = newest[0].shape
-            self.own = [new.new_empty(batch, heads, self._shared.slots, size) for new in newest]
-        for stored, new in zip(self.own, newest, strict=True):
-            stored[:, :, used - x.size(1) : used] = new
-        keys, values = self.own
-        return self._attend(attention, x, keys[:, :, :used], values[:, :, :used], self._shared.bias)
+            shape = (len(x), heads, shared.slots, x.size(2) // heads)
+            self.own = [x.new_empty(shape), x.new_empty(shape)]
+        keys, values = self.own[0][:, :, : shared.used], self.own[1][:, :, : shared.used]
+        keys[:, :, -x.size(1) :] = _by_head(self.project(attention.k_proj, x), heads)
+        values[:, :, -x.size(1) :] = _by_head(self.project(attention.v_proj, x), heads)
+        return self._attend(attention, x, keys, values, shared.bias)
 
-    def attend_to_source(self, attention: nn.Module, x: Tensor) -> Tensor:
-        if not self.of_source:
-            made = self._keys_and_values(attention, self._shared.source)
-            self.of_source = [each.contiguous() for each in made]
+    def attend_to_source(self, attention: Any, x: Tensor) -> Tensor:
+        shared = self._shared
+        for layer in () if self.of_source else (attention.k_proj, attention.v_proj):
+            grid = shared.packing.unpack(self.project(layer, shared.source), clean=False)
+            self.of_source.append(_by_head(grid, attention.num_heads).contiguous())
         keys, values = self.of_source
-        return self._attend(attention, x, keys, values, self._shared.source_bias)
-
-    def _keys_and_values(self, attention: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        heads = attention.num_heads
-        return self._heads(attention.k_proj, x, heads), self._heads(attention.v_proj, x, heads)
-
-    def _heads(self, layer: nn.Linear, x: Tensor, heads: int) -> Tensor:
-        return self._linear(x, layer.weight, layer.bias).unflatten(2, (heads, -1)).transpose(1, 2)
+        return self._attend(attention, x, keys, values, shared.source_bias)
 
     def _attend(
         self, attention: Any, x: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None
     ) -> Tensor:
-        queries = self._heads(attention.q_proj, x, attention.num_heads)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, bias)
+        queries = _by_head(self.project(attention.q_proj, x), attention.num_heads)
+        if x.is_cpu and x.dtype == torch.float32:  # twice as fast for so few queries
+            scores = queries.mul_(queries.size(3) ** -0.5) @ keys.mT
+            mixed = (scores if bias is None else scores.add_(bias)).softmax(dim=3) @ values
+        else:
+            mixed = F.scaled_dot_product_attention(queries, keys, values, bias)
         return self.project(attention.out_proj, mixed.transpose(1, 2).flatten(2))
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.view(*x.shape[:2], heads, -1).transpose(1, 2)

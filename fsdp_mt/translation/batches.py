@@ -1,6 +1,5 @@
 """Sorts parts into batches, and searches a batch again if it lacked room or memory."""
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,7 +16,7 @@ _FIRST_GROWTH = 3  # from source to translation, in tokens, for the first search
 
 
 def bound(part: Part) -> int:
-    """A bound on its length with EOS, which is the same for all parts of a batch."""
+    """Its length with EOS, rounded up. The search's first limit, and so its memory, go by it."""
     return math.ceil(_length(part) / _LENGTH_STEP) * _LENGTH_STEP
 
 
@@ -28,10 +27,14 @@ def _length(part: Part) -> int:
 def sort_into_batches(
     parts: Iterable[Part], max_tokens: int = BATCH_TOKENS, max_parts: int | None = None
 ) -> Iterator[Batch]:
-    for longest, group in itertools.groupby(sorted(parts, key=_length), bound):
-        size = max(1, max_tokens // longest)
-        while batch := list(itertools.islice(group, min(size, max_parts or size))):
+    batch: list[Part] = []
+    for part in sorted(parts, key=_length):
+        if batch and (len(batch) == max_parts or (len(batch) + 1) * bound(part) > max_tokens):
             yield batch
+            batch = []
+        batch.append(part)
+    if batch:
+        yield batch
 
 
 def search_with_room(

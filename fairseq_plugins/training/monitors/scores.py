@@ -104,7 +104,7 @@ class ValidationScores(Callback):
     ) -> dict[Pair, Best]:
         # The batches are the same on any rank count. Those that run side by side are alike.
         work = [(d, batch) for d in directions for batch in d.job.batches(*self._limits)]
-        work.sort(key=lambda item: (bound(item[1][0]), len(item[1])))
+        work.sort(key=lambda item: (bound(item[1][-1]), len(item[1])))
         before, was_training = random_state(device), model.training
         with lockstep(model):
             own = [

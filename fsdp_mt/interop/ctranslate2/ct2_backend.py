@@ -90,7 +90,7 @@ class Ct2Backend(Backend):
         self, direction: Direction, options: SearchOptions, batch: Batch, longest: list[int]
     ) -> Found:
         start = self._manifest.framing.of(direction.pair).start
-        given, limit = len(start) - 1, max(longest)
+        given = len(start) - 1
         prefixes = [[*start[self._implied :], *part.target] for part in batch]
         sampling = {
             "sampling_topk": options.top_k,
@@ -105,18 +105,22 @@ class Ct2Backend(Backend):
             length_penalty=options.length_penalty,
             no_repeat_ngram_size=options.no_repeat_ngram,
             min_decoding_length=max(1, given + options.min_length),
-            max_decoding_length=given + limit,
+            max_decoding_length=given + max(longest),
             max_input_length=0,
             suppress_sequences=[[PAD]],
             **(sampling if options.sampling else {}),
         )
         hidden = {start[-1], *map(tag_symbol, self.tags)}
 
-        def hypothesis(symbols: list[str]) -> Hypothesis:
-            pieces = [symbol for symbol in symbols[given:] if symbol not in hidden]
-            return Hypothesis(pieces, math.nan, len(symbols) + 1, len(symbols) >= given + limit)
+        def hypothesis(symbols: list[str], room: int) -> Hypothesis:
+            text = symbols[given : given + room]  # the library has one limit for a whole batch
+            pieces = [symbol for symbol in text if symbol not in hidden]
+            return Hypothesis(pieces, math.nan, given + len(text) + 1, len(text) == room)
 
-        return [list(map(hypothesis, result.hypotheses)) for result in results]
+        return [
+            [hypothesis(symbols, room) for symbols in result.hypotheses]
+            for result, room in zip(results, longest, strict=True)
+        ]
 
     def _with_scores(self, direction: Direction, batch: Batch, found: Found) -> Found:
         """The search's own scores count a forced token as certain, and a temperature too."""

@@ -1,6 +1,7 @@
 """Our search, against fairseq's generator and against the model's own probabilities."""
 
 import collections
+import gc
 import math
 from unittest import mock
 
@@ -105,6 +106,16 @@ def test_beams_share_the_sources_keys_and_no_step_allocates_a_cache(translator):
     assert all(sources == batch for sources, batch, _ in rows)
     assert [beams for _, _, beams in rows[:6:2]] == [1, 1, 4], "one beam until the first choice"
     assert rows[-1][1] < len(LINES)
+
+
+def test_the_caches_are_freed_without_the_garbage_collector(translator):
+    gc.collect()
+    gc.disable()
+    try:
+        translator.translate(LINES, "en-de")
+        assert not [each for each in gc.get_objects() if type(each) is LayerCache]
+    finally:
+        gc.enable()
 
 
 def test_a_hooked_decoder_is_called_through_its_modules(path):
