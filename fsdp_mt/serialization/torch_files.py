@@ -87,16 +87,23 @@ def load(path: Path, allowed: Sequence[Any] = (), trust: bool = False) -> Any:
         try:
             state = torch.load(file, "meta" if is_archive else "cpu", weights_only=True)
         except Exception as error:  # bad bytes can make an unpickler raise anything
-            needed = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
-            if not (needed and isinstance(error, pickle.UnpicklingError)):
+            if not (risk := _risk_of_trusting(error)):
                 raise _unreadable(path) from error
             if not trust:
                 raise CheckpointError(
-                    f"{path} holds a pickled {needed[1] or needed[2]}, and loading that could run "
-                    "any code. If you trust the file, add --trust-checkpoint."
+                    f"{path} {risk}, and loading that could run any code. If you trust the file, "
+                    "add --trust-checkpoint."
                 ) from error
             return torch.load(path, "cpu", weights_only=False, mmap=is_archive)
         return _leave_on_disk(state, path, identify(file.fileno())) if is_archive else state
+
+
+def _risk_of_trusting(error: Exception) -> str | None:
+    """Why torch has refused to load a file safely. None if the file is merely unreadable."""
+    needed = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    if needed and isinstance(error, pickle.UnpicklingError):
+        return f"holds a pickled {needed[1] or needed[2]}"
+    return None
 
 
 def _old_names(allowed: Sequence[Any]) -> Iterator[tuple[type, str]]:
