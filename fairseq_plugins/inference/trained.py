@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from fairscale.nn import enable_wrap, wrap
 from omegaconf import OmegaConf
+from torch.overrides import TorchFunctionMode
 
 from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.reading import open_model
@@ -44,7 +45,7 @@ def load_task(checkpoint: Checkpoint) -> tuple[FsdpTranslationTask, list[Pair]]:
 
 
 def load_model(checkpoint: Checkpoint, task: FsdpTranslationTask, dtype: torch.dtype) -> Any:
-    with _building_in(dtype):
+    with _building_in(dtype), _WithoutRandomWeights():
         model = task.build_model(_options(checkpoint), from_checkpoint=True)
     model.load_state_dict(checkpoint.weights)
     model.make_generation_fast_()
@@ -62,18 +63,21 @@ def load_sharded(
     options = _options(checkpoint)
     options.min_params_to_wrap = 0
     with (
-        _building_in(dtype),
+        _WithoutRandomWeights(),
         enable_wrap(
-            wrapper_cls=FullyShardedDataParallel,
+            wrapper_cls=_WithoutMasters,
             process_group=group,
             compute_device=device,
             compute_dtype=dtype,
+            mixed_precision=dtype != torch.float32,
             prefetch=False,
         ),
     ):
         model = wrap(task.build_model(options, from_checkpoint=True))
     if len(model.unit_tree().units) == 1:
-        raise OptionError(f"{checkpoint.path} has no layers that fairseq shards. Drop the flag.")
+        raise OptionError(
+            f"{checkpoint.path} has no layers that fairseq shards. Drop --shard-weights."
+        )
     weights = dict(checkpoint.weights)
     model.upgrade_state_dict(weights)
     with torch.no_grad():
@@ -95,3 +99,23 @@ def _building_in(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+class _WithoutMasters(FullyShardedDataParallel):
+    """fairscale shards only fp32 weights, but nothing here needs more than the compute type."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for shard in self.params:
+            shard.data = shard.data.to(self.compute_dtype)
+
+
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Drawing them would take longer than reading the weights that replace them."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **(kwargs or {}))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fairseq import utils
 from fairseq.models.transformer import TransformerConfig
 from fairseq.models.transformer.transformer_config import EncDecBaseConfig
@@ -208,7 +209,8 @@ class DecoderLayer(_Layer):
         """The newest token of each beam, (batch, beams, embed_dim), without dropout."""
 
         def feed_forward(normed: Tensor) -> Tensor:
-            return cache.project(self.fc2, self.activation_fn(cache.project(self.fc1, normed)))
+            activate = torch.relu_ if self.activation_fn is F.relu else self.activation_fn
+            return cache.project(self.fc2, activate(cache.project(self.fc1, normed)))
 
         for norm, update in (
             (self.self_attn_layer_norm, partial(cache.attend_to_self, self.self_attn)),

@@ -1,5 +1,6 @@
 """Moves an input through a job and into an output, a few windows at a time."""
 
+import contextlib
 import hashlib
 import itertools
 import logging
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from fsdp_mt.bulk.outputs import Mark, Output
 from fsdp_mt.errors import DataError, FsdpMtError
@@ -43,7 +45,8 @@ class Pump:
         """If an item is bad, those before it are done before the error is raised."""
         items = iter(items)
         self._skip_what_is_done(items)
-        with _bar(self._done, total, shows_bar) as bar:
+        warnings = logging_redirect_tqdm() if shows_bar else contextlib.nullcontext()
+        with _bar(self._done, total, shows_bar) as bar, warnings:
             self._progress = bar.update
             try:
                 for item in items:

@@ -43,7 +43,7 @@ class Crew:
         if kind == "cuda" and self.size > 1:
             index = self.local_rank if index is None else index
             torch.cuda.set_device(index)
-        return torch.device(kind, index)
+        return torch.device(kind) if index is None else torch.device(kind, index)
 
     def group_for(self, device: torch.device) -> Any:
         """The group for tensors on that device. Orders and results always go by gloo."""
@@ -84,7 +84,7 @@ class Crew:
 
     def _scatter(self, orders: Sequence[Any] | None) -> Any:
         own: list[Any] = [None]
-        dist.scatter_object_list(own, orders and list(orders))
+        dist.scatter_object_list(own, None if orders is None else list(orders))
         return own[0]
 
 

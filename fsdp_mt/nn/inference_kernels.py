@@ -29,19 +29,22 @@ class InferenceKernels(TorchFunctionMode):
 
     def __init__(self, constant: Iterable[Tensor] = ()) -> None:
         super().__init__()
-        self._copies: dict[Tensor, Tensor] = {}
+        self._multiply = onednn_linear and onednn_linear.default
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # the weight is kept, and so its id
         room = _MOST_COPIED_BYTES
         for weight in filter(_suits_onednn, constant):
             if weight.nbytes <= room:
                 room -= weight.nbytes
-                self._copies[weight] = onednn_layout(weight.detach(), None)
+                self._copies[id(weight)] = onednn_layout(weight.detach(), None), weight
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not (_suits_onednn(weight) and input.dtype == weight.dtype and input.numel()):
+        if copy := self._copies.get(id(weight)):
+            weight = copy[0]
+        elif not (_suits_onednn(weight) and input.dtype == weight.dtype and input.numel()):
             return linear(input, weight, bias)
         if input.numel() == input.size(-1):  # for one row alone, the two layouts round differently
-            return self.linear(torch.stack([input, input]), weight, bias)[0]
-        return onednn_linear(input, self._copies.get(weight, weight), bias, "none", [], "")
+            return self._multiply(input.expand(2, *input.shape), weight, bias, "none", [], "")[0]
+        return self._multiply(input, weight, bias, "none", [], "")
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -28,8 +28,10 @@ class SearchCache:
     def __init__(
         self, source: Tensor, padding: Tensor, steps: int, beams: int, kernels: InferenceKernels
     ) -> None:
-        self.packing, self.kernels = Packing.of(padding), kernels
-        self.source = self.packing.pack(source)  # (tokens, width)
+        packing, self.kernels = Packing.of(padding), kernels
+        self.source = packing.pack(source)  # (tokens, width)
+        numbers = torch.arange(len(self.source), device=source.device)
+        self._source_grid = packing.unpack(numbers, clean=False)[:, None]  # (batch, 1, length)
         self.slots, self.used = steps * beams, 0
         self.source_bias = attention_bias(padding[:, None, None], source.dtype)
         self.bias: Tensor | None = None  # of this step: (batch, 1, beams, used)
@@ -37,6 +39,11 @@ class SearchCache:
         if beams > 1:
             nothing = padding.new_ones(()).expand(len(source), 1, beams, self.slots)
             self._ancestry = attention_bias(nothing, source.dtype)
+
+    def source_by_head(self, x: Tensor, heads: int) -> Tensor:
+        """From (tokens, width) to (batch, heads, length, head_dim), in one copy."""
+        rows = self._source_grid * heads + torch.arange(heads, device=x.device)[:, None]
+        return F.embedding(rows, x.view(len(x) * heads, -1))
 
     def start_step(self, beams: int) -> None:
         self.used += beams
@@ -93,9 +100,11 @@ class LayerCache:
 
     def attend_to_source(self, attention: Any, x: Tensor) -> Tensor:
         shared = self._shared
-        for layer in () if self.of_source else (attention.k_proj, attention.v_proj):
-            grid = shared.packing.unpack(self.project(layer, shared.source), clean=False)
-            self.of_source.append(_by_head(grid, attention.num_heads).contiguous())
+        if not self.of_source:
+            self.of_source = [
+                shared.source_by_head(self.project(layer, shared.source), attention.num_heads)
+                for layer in (attention.k_proj, attention.v_proj)
+            ]
         keys, values = self.of_source
         return self._attend(attention, x, keys, values, shared.source_bias)
 

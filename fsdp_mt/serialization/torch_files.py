@@ -21,6 +21,7 @@ from fsdp_mt.torch_compat import offset_in_file
 
 _CHUNK_BYTES = 1 << 20
 _ZIP_START = b"PK\x03\x04"
+_OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
 def write(state: Any, path: Path) -> None:
@@ -87,7 +88,7 @@ def load(path: Path, allowed: Sequence[Any] = (), trust: bool = False) -> Any:
         try:
             state = torch.load(file, "meta" if is_archive else "cpu", weights_only=True)
         except Exception as error:  # bad bytes can make an unpickler raise anything
-            if not (risk := _risk_of_trusting(error)):
+            if not (risk := _risk_of_trusting(error, file)):
                 raise _unreadable(path) from error
             if not trust:
                 raise CheckpointError(
@@ -98,11 +99,14 @@ def load(path: Path, allowed: Sequence[Any] = (), trust: bool = False) -> Any:
         return _leave_on_disk(state, path, identify(file.fileno())) if is_archive else state
 
 
-def _risk_of_trusting(error: Exception) -> str | None:
+def _risk_of_trusting(error: Exception, file: IO[bytes]) -> str | None:
     """Why torch has refused to load a file safely. None if the file is merely unreadable."""
     needed = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
     if needed and isinstance(error, pickle.UnpicklingError):
         return f"holds a pickled {needed[1] or needed[2]}"
+    file.seek(0)
+    if "not in the zipfile format" in str(error) and _OLD_MAGIC in file.read(32):  # torch 2.16
+        return "is a plain pickle, as torch wrote before 1.6"
     return None
 
 

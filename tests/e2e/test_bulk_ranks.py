@@ -10,11 +10,14 @@ import time
 import pytest
 import torch.distributed as dist
 
+from fairseq_plugins.inference import torch_backend
 from fairseq_plugins.inference.torch_backend import TorchBackend
+from fairseq_plugins.inference.trained import load_sharded
 from fairseq_plugins.translator import Translator
 from fsdp_mt.distributed.crew import Crew
 from fsdp_mt.serialization.stored_tensors import Extent
 from fsdp_mt.sharding.runtime import Unit
+from fsdp_mt.torch_compat import tree_leaves
 from fsdp_mt.translation.backend import Loading
 from fsdp_mt.translation.text_translator import TextTranslator
 from tests.support.commands import BIN, last_line, run
@@ -80,13 +83,18 @@ def test_ranks_report_a_missing_model_once(tmp_path):
 
 
 def on_sharded_ranks(path, precision=None):
-    """Rank 0's results, the bytes that this rank read, and the most that it had gathered."""
-    read, gathered = [], [0]
+    """Rank 0's results, and the bytes of weights that this rank read, keeps and had gathered."""
+    read, gathered, is_loading = [], [0], False
     read_into, start_gather = Extent.read_into, Unit._start_gather
 
     def count_reads(extent, buffer):
-        read.append(extent.size)
+        read.append(extent.size * is_loading)
         read_into(extent, buffer)
+
+    def load(*args):
+        nonlocal is_loading
+        is_loading = True
+        return load_sharded(*args)
 
     def count_gathered(unit):
         start_gather(unit)
@@ -96,6 +104,7 @@ def on_sharded_ranks(path, precision=None):
     crew, results = Crew(dist.get_rank(), dist.get_world_size()), None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Extent, "read_into", count_reads)
+        patch.setattr(torch_backend, "load_sharded", load)
         patch.setattr(Unit, "_start_gather", count_gathered)
         backend = TorchBackend([path], Loading("cpu", precision, shards=True), crew)
         if crew.rank:
@@ -103,7 +112,8 @@ def on_sharded_ranks(path, precision=None):
         else:
             results = all_uses(TextTranslator(backend))
             crew.dismiss()
-    return results, sum(read), max(gathered)
+    held = sum(each.nbytes for each in backend.models[0].parameters())
+    return results, sum(read), held, max(gathered)
 
 
 def all_uses(translator):
@@ -122,10 +132,14 @@ def test_no_rank_reads_or_holds_all_of_a_sharded_checkpoint(arch, precision, dat
     plain = Translator(tmp_path, precision=precision)
     count = sum(each.numel() for each in model_of(plain).parameters())
     found = ranks(3).run(on_sharded_ranks, tmp_path, precision)
-    assert found[0][0] == all_uses(plain)
-    for _, read, gathered in found:
+    ours, expected = (tree_leaves(each) for each in (found[0][0], all_uses(plain)))
+    # Unsharded, fairseq's own encoder takes a fused path, which rounds differently.
+    assert ours == (pytest.approx(expected, abs=1e-5) if arch else expected)
+    whole = count * (2 if precision else 4)
+    for _, read, held, gathered in found:
+        assert held / whole < 0.34
         assert 0.3 < read / (4 * count) < 0.36
-        assert 0 < gathered < 0.6 * count * (2 if precision else 4)
+        assert 0 < gathered < 0.6 * whole
 
 
 @pytest.mark.parametrize("tokens", [PREFIXED, REPLACING])

@@ -43,7 +43,8 @@ class Ct2Manifest(NamedTuple):
                     f"{_VERSION}. Upgrade fsdp-mt."
                 )
             fields["pairs"] = [Pair(*pair) for pair in fields["pairs"]]
-            return cls(**fields | {"framing": Framing(**fields["framing"])})
+            fields["framing"] = Framing(**fields["framing"])
+            return cls(**fields)
         except (ValueError, KeyError, TypeError) as error:
             raise CheckpointError(f"{path} is damaged ({error}). Export it again.") from error
 

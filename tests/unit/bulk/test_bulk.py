@@ -218,4 +218,4 @@ def test_a_threshold_keeps_a_corpus_that_prepare_reads(command, model, corpus, c
     splits = f"--train kept.jsonl.gz --valid {corpus}/test --spm {model.parent}/spm.model"
     (model.parent / "spm.model").write_bytes(Translator(model)._backend.subwords.model)
     report = "\n".join(printed(f"prepare --pairs en-de,en-fr {splits} --workers 1 --out data"))
-    assert sum(map(int, re.findall(r"kept of (\d+)", report))) == 18
+    assert sum(map(int, re.findall(r"train \S+ +(\d+) pairs", report))) == 18

@@ -9,6 +9,7 @@ from fairseq import checkpoint_utils
 from fairseq.logging import meters
 
 import fairseq_plugins  # noqa: F401 (patches fairseq's loader)
+from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fsdp_mt.errors import CheckpointError
 from tests.support.checkpoints import read_checkpoint
 
@@ -56,4 +57,8 @@ def test_meters_under_their_old_names_need_no_trust(kind, is_archive, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(kind, "__module__", "fairseq.meters")
         torch.save(state, path, _use_new_zipfile_serialization=is_archive)
-    assert type(read_checkpoint(path)["extra_state"]["meter"]) is kind
+    needs_trust = not is_archive and torch.__version__ >= (2, 16)
+    if needs_trust:  # that torch reads no such file safely
+        with pytest.raises(CheckpointError, match=r"before 1\.6.*add --trust-checkpoint"):
+            read_checkpoint(path)
+    assert type(open_checkpoint(path, trust=needs_trust).extra_state["meter"]) is kind

@@ -141,7 +141,7 @@ def test_means_by_language_leave_the_top_level_keys_alone(evaluate):
 
 def test_a_data_folder_keeps_zero_shot_directions_out_of_its_means(evaluate, models, prepared):
     class Copier(FakeModel):
-        def translate(self, lines, *_):
+        def translate(self, lines, *_, **options):
             return lines
 
     models["copier"] = lambda: Copier({"en-de": [], "en-fr": []})
