@@ -55,7 +55,8 @@ class TorchBackend(Backend):
             self.models = [
                 load_sharded(each, self.task, dtype, self.device, group)
                 if loading.shards
-                else load_model(each, self.task, dtype).to(self.device)
+                # torch picks other matmuls for weights that need gradients, and shards need none.
+                else load_model(each, self.task, dtype).to(self.device).requires_grad_(False)
                 for each in checkpoints
             ]
         self._kernels = InferenceKernels(() if loading.shards else self._decoders_matrices())

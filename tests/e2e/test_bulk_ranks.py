@@ -17,7 +17,6 @@ from fairseq_plugins.translator import Translator
 from fsdp_mt.distributed.crew import Crew
 from fsdp_mt.serialization.stored_tensors import Extent
 from fsdp_mt.sharding.runtime import Unit
-from fsdp_mt.torch_compat import tree_leaves
 from fsdp_mt.translation.backend import Loading
 from fsdp_mt.translation.text_translator import TextTranslator
 from tests.support.commands import BIN, last_line, run
@@ -132,9 +131,7 @@ def test_no_rank_reads_or_holds_all_of_a_sharded_checkpoint(arch, precision, dat
     plain = Translator(tmp_path, precision=precision)
     count = sum(each.numel() for each in model_of(plain).parameters())
     found = ranks(3).run(on_sharded_ranks, tmp_path, precision)
-    ours, expected = (tree_leaves(each) for each in (found[0][0], all_uses(plain)))
-    # Unsharded, fairseq's own encoder takes a fused path, which rounds differently.
-    assert ours == (pytest.approx(expected, abs=1e-5) if arch else expected)
+    assert found[0][0] == all_uses(plain)
     whole = count * (2 if precision else 4)
     for _, read, held, gathered in found:
         assert held / whole < 0.34
