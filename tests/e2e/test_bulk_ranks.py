@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from tests.support.commands import BIN, last_line, run
 from tests.support.decoding import PREFIXED, REPLACING
 from tests.support.imported import model_of
 from tests.support.logs import logged
-from tests.support.processes import children, is_running
+from tests.support.processes import children, hear_ctrl_c, is_running
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, train
 from tests.support.translating import lively, printed, sentences
 
@@ -69,6 +70,7 @@ def test_kills_and_changes_of_layout_leave_the_file_the_same(job, tmp_path):
         assert process.returncode
         assert ("Another rank has ended" in errors) == kills_helper
         assert "Traceback" not in errors
+        assert "leaked semaphore" not in errors
         assert not is_running(others[-1]) if kills_helper else len(others) != 1
     torchrun = f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python {BIN}"
     assert "Going on after line" in run(f"{torchrun}/fsdp-mt {command} {output}").stderr
@@ -79,6 +81,28 @@ def test_ranks_report_a_missing_model_once(tmp_path):
     failed = run(f"fsdp-mt translate {tmp_path}/no.pt --from en --to de --ranks 2", fails=True)
     assert failed.stderr.count("fsdp-mt:") == 1
     assert "There is no checkpoint" in last_line(failed)
+
+
+@pytest.mark.parametrize("is_ctrl_c", [False, True])
+def test_a_rank_that_ends_as_it_starts_is_not_waited_for(is_ctrl_c, tmp_path):
+    args = [BIN / "fsdp-mt", *f"translate {tmp_path} --from en --to de --ranks 2".split()]
+    options = {"text": True, "start_new_session": True, "preexec_fn": hear_ctrl_c}
+    with subprocess.Popen(args, stderr=subprocess.PIPE, **options) as process:
+        others = []
+        while not others or b"spawn_main" not in Path(f"/proc/{others[-1]}/cmdline").read_bytes():
+            assert process.poll() is None
+            time.sleep(0.05)
+            others = children(process.pid)
+        if is_ctrl_c:
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            os.kill(others[-1], signal.SIGKILL)
+        try:
+            errors = process.communicate(timeout=20)[1]
+        finally:
+            process.kill()
+    assert process.returncode == (130 if is_ctrl_c else 1)
+    assert not errors if is_ctrl_c else "Rank 1 ended as it started" in errors
 
 
 def on_sharded_ranks(path, precision=None):
