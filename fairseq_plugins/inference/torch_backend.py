@@ -61,15 +61,14 @@ class TorchBackend(Backend):
             ]
         self._kernels = InferenceKernels(() if loading.shards else self._decoders_matrices())
         self._halving = Halving(_is_out_of_memory)
-        self._decoder = functools.lru_cache(64)(self._new_decoder)
+        # Not of a method, whose cycle would hold the weights until the garbage collector runs.
+        self._decoder = functools.lru_cache(64)(
+            functools.partial(_new_decoder, self.task, self.models, self.device, self._kernels)
+        )
 
     def _decoders_matrices(self) -> Iterator[torch.Tensor]:
         modules = (module for model in self.models for module in model.decoder.modules())
         return (module.weight for module in modules if isinstance(module, torch.nn.Linear))
-
-    def _new_decoder(self, direction: Direction) -> BatchDecoder:
-        task = self.task.for_direction(*direction)
-        return BatchDecoder(task, self.models, self.device, self._kernels)
 
     def check_search(self, options: SearchOptions, has_terms: bool) -> None:
         """It lacks nothing."""
@@ -113,6 +112,16 @@ class TorchBackend(Backend):
             except OptionError as error:
                 failure = error  # the other ranks still need this one's shards
         raise failure
+
+
+def _new_decoder(
+    task: Any,
+    models: Sequence[Any],
+    device: torch.device,
+    kernels: InferenceKernels,
+    direction: Direction,
+) -> BatchDecoder:
+    return BatchDecoder(task.for_direction(*direction), models, device, kernels)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import gc
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -116,6 +117,15 @@ def test_the_caches_are_freed_without_the_garbage_collector(translator):
         assert not [each for each in gc.get_objects() if type(each) is LayerCache]
     finally:
         gc.enable()
+
+
+def test_the_weights_are_freed_with_their_translator(path):
+    translator = Translator(path)
+    translator.translate(LINES[:1], "en-de")
+    weight = weakref.ref(next(model_of(translator).parameters()))
+    gc.collect()
+    del translator
+    assert weight() is None
 
 
 def test_a_hooked_decoder_is_called_through_its_modules(path):
