@@ -97,7 +97,7 @@ class Ct2Backend(Backend):
             "sampling_topp": options.top_p,
             "sampling_temperature": options.temperature,
         }
-        results = self._model.translate_batch(
+        results = self._translate_batch(
             self._framed(direction, batch),
             prefixes if any(prefixes) else None,
             beam_size=1 if options.sampling else options.width,
@@ -121,6 +121,12 @@ class Ct2Backend(Backend):
             [hypothesis(symbols, room) for symbols in result.hypotheses]
             for result, room in zip(results, longest, strict=True)
         ]
+
+    def _translate_batch(self, *args: Any, **options: Any) -> Any:
+        try:
+            return self._model.translate_batch(*args, **options)
+        except ValueError as error:
+            raise OptionError(f"CTranslate2 refuses this search: {error}.") from error
 
     def _with_scores(self, direction: Direction, batch: Batch, found: Found) -> Found:
         """The search's own scores count a forced token as certain, and a temperature too."""

@@ -55,6 +55,8 @@ def test_beams_samples_and_workers(models):
     greedy = printed(f"{command} --beam 1", LINES)
     assert printed(f"{command} --sampling --top-k 1", LINES) == greedy
     assert printed(f"{command} --sampling", LINES) != greedy
+    with pytest.raises(SystemExit, match="greater than the vocabulary"):
+        printed(f"{command} --sampling --top-k 100000", LINES)
 
 
 def test_no_command_imports_torch_or_fairseq(models, corpus, tmp_path):
