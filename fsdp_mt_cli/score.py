@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fsdp_mt.bulk.pair_scoring import Item, PairScoring
 from fsdp_mt.bulk.pump import Pump, count_readable
+from fsdp_mt.corpus.readers.formats import format_by_suffix
 from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.errors import OptionError
 from fsdp_mt.translation.jobs import ScoringJob
@@ -35,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.min_score is not None and not args.min_score <= 0:
         raise OptionError(f"--min-score {args.min_score} would keep nothing: scores are below 0.")
+    if args.output and (named := format_by_suffix(args.output)) and named.name != "JSON":
+        raise OptionError(
+            f"score writes JSON Lines, but {args.output} would be read as {named.name}. Give "
+            "--output a name that ends in .jsonl."
+        )
     if running.torchrun_rank(args):
         running.serve_rank_0(args.models, args)
     corpora = find_corpora([args.input], layout_of(args))

@@ -128,7 +128,7 @@ class Subwords:
         number, unknown = self._processor.piece_to_id, self._processor.unk_id()
         kept = [piece for piece in pieces if len(piece) == 1 or number(piece) != unknown]
         text = self._processor.decode_pieces(kept) if kept else ""
-        return re.sub(r"[\r\n]", " ", text)
+        return re.sub(r"[\0\r\n]", " ", text)  # our readers refuse a file that has a NUL
 
 
 def _without_tabs(line: str) -> str:

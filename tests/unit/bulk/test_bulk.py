@@ -195,6 +195,16 @@ def test_flags_that_cant_work_are_refused(flags, message, command):
         printed(f"{command} {flags}")
 
 
+def test_a_sampled_nul_doesnt_make_the_output_unreadable(model):
+    assert Translator(model)._backend.subwords.decode(["e", "<0x00>", "d"]) == "e d"
+
+
+@pytest.mark.parametrize("name", ["kept.tsv", "kept.parquet", "kept.csv.gz"])
+def test_scores_arent_written_under_another_formats_name(name, command, model, corpus):
+    with pytest.raises(SystemExit, match="writes JSON Lines"):
+        printed(f"score {model} {corpus}/valid --pairs en-de --output {name}")
+
+
 def test_a_threshold_keeps_a_corpus_that_prepare_reads(command, model, corpus, capsys, caplog):
     rows = zip(*(read_lines(corpus / f"valid.{code}") for code in ("en", "de", "fr")), strict=True)
     rows = [*rows, ("e1", "d1" * 40, "f1")]
