@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.reading import find_checkpoint
@@ -23,6 +24,8 @@ from fsdp_mt.translation.batches import Halving, search_with_room
 from fsdp_mt.translation.search_options import SearchOptions
 
 _DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half}
+# Not cuDNN's, which would make a plan for the new shape of each step.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Order(NamedTuple):
@@ -73,6 +76,9 @@ class TorchBackend(Backend):
     def check_search(self, options: SearchOptions, has_terms: bool) -> None:
         """It lacks nothing."""
 
+    def can_write(self, piece: str) -> bool:
+        return piece in self.task.target_dictionary
+
     def limits(self, direction: Direction) -> Limits:
         source = min(model.encoder.max_positions() for model in self.models)
         target = min(model.max_decoder_positions() for model in self.models)
@@ -106,7 +112,7 @@ class TorchBackend(Backend):
         if options is not None:
             once, limits = functools.partial(decoder.search, options), self.limits(order.direction)
             work = functools.partial(search_with_room, once, options=options, limits=limits)
-        with lockstep(self.models[0], holds_layers=False):
+        with lockstep(self.models[0], holds_layers=False), sdpa_kernel(_ATTENTION_KERNELS):
             try:
                 return [self._halving.run(work, batch) for batch in order.batches]
             except OptionError as error:

@@ -47,19 +47,22 @@ def parse_requests(lines: Iterable[str], name: str, usual: Request) -> Iterator[
     """Of JSON Lines. A line's terms join the `usual` ones, and its prefix replaces that one."""
     for number, line in enumerate(lines, 1):
         try:
-            own = Request(**{"prefix": usual.prefix} | json.loads(line)) if line.strip() else usual
-        except json.JSONDecodeError as error:
-            raise error_at(name, number, f"is not valid JSON: {error.msg}. It {_SHAPE}") from None
-        except (TypeError, ValueError, RecursionError):
-            raise error_at(name, number, _SHAPE) from None
-        texts = [
-            own.source,
-            own.prefix,
-            *(own.terms if isinstance(own.terms, list | tuple) else [0]),
-        ]
-        if not all(isinstance(text, str) and not NOT_TEXT.search(text) for text in texts):
+            fields = json.loads(line) if line.strip() else {"source": ""}
+        except (ValueError, RecursionError) as error:
+            raise error_at(name, number, f"is not valid JSON: {error}. It {_SHAPE}") from None
+        if not isinstance(fields, dict) or "source" not in fields:
             raise error_at(name, number, _SHAPE)
-        yield own._replace(terms=(*usual.terms, *own.terms))
+        for key, value in fields.items():
+            if key not in Request._fields:
+                raise error_at(name, number, f"has the unknown key {key!r}. It {_SHAPE}")
+            texts = value if key == "terms" else [value]
+            if not isinstance(texts, list) or not all(map(_is_text, texts)):
+                raise error_at(name, number, f"has a bad value for {key!r}. It {_SHAPE}")
+        yield usual._replace(**fields | {"terms": (*usual.terms, *fields.get("terms", ()))})
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and not NOT_TEXT.search(value)
 
 
 def watched(stream: Any, on_pause: Callable[[], None]) -> io.BufferedReader:

@@ -99,6 +99,9 @@ class Backend(abc.ABC):
         """Refuse what it lacks."""
 
     @abc.abstractmethod
+    def can_write(self, piece: str) -> bool: ...
+
+    @abc.abstractmethod
     def limits(self, direction: Direction) -> Limits: ...
 
     @abc.abstractmethod

@@ -109,6 +109,11 @@ class TranslationJob(_Job):
                     f"has terms, but is translated in {count} parts. Give each sentence a line "
                     "and terms of its own.",
                 )
+        for piece in itertools.chain(part.target, *part.terms):
+            if not self._backend.can_write(piece):
+                raise self._error(
+                    part, f"has a prefix or a term with {piece!r}, which the model lacks."
+                )
         needed = needed_room(part, self._options)
         if needed > (room := longest_translation(part, self._options, self._limits)):
             raise self._error(

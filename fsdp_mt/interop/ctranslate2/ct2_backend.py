@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -54,6 +55,14 @@ class Ct2Backend(Backend):
     def check_search(self, options: SearchOptions, has_terms: bool) -> None:
         if lacking := options.given("seed", "max_length_ratio") + ["terms"] * has_terms:
             raise OptionError(f"CTranslate2 has no {lacking[0]}. {_USE_CHECKPOINT}")
+
+    def can_write(self, piece: str) -> bool:
+        return piece in self._target_symbols
+
+    @functools.cached_property
+    def _target_symbols(self) -> set[str]:
+        paths = (self.files[0].with_name(f"{x}_vocabulary.json") for x in ("target", "shared"))
+        return set(json.loads(next(filter(Path.exists, paths)).read_bytes()))
 
     def limits(self, direction: Direction) -> Limits:
         manifest, given = self._manifest, len(self._manifest.framing.start) - 1

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from fairseq_plugins.translator import Translator
+from fsdp_mt.errors import DataError
 from tests.support.commands import run
 from tests.support.decoding import PREFIXED, REPLACING
 from tests.support.translating import lively, printed, records, sentences
@@ -42,6 +43,8 @@ def test_it_translates_and_scores_as_its_checkpoint_does(options, data, tmp_path
         assert [e.score for e in found] == pytest.approx([e.score for e in expected], abs=1e-4)
         cuts |= {each.cut for each in found[:-1]}
     assert cuts == {True, False}
+    with pytest.raises(DataError, match="with 'x9', which the model lacks"):
+        theirs.translate(["e1"], "en-de", prefixes=["x9"])
     scores = [each.score(LINES, LINES[::-1], "en-de") for each in (ours, theirs)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-4)
 

@@ -223,6 +223,7 @@ def test_terms_appear_in_every_hypothesis(beam, translator):
         ({"min_length": 5, "max_length": 4}, "is above --max-length 4"),
         ({"prefixes": []}, "prefixes has 0 entries, for 1 lines"),
         ({"prefixes": ["d1 " * 29]}, "Line 1 of the list needs 29 tokens .* only 28"),
+        ({"terms": [["d1 x9"]]}, "a term with 'x9', which the model lacks"),
         ({"terms": [["d1"]], "sampling": True}, "Line 1 of the list has terms"),
         ({"terms": [["d1 d1"]], "no_repeat_ngram": 1}, "no translation, because of its terms"),
     ],
