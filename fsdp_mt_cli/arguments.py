@@ -1,6 +1,7 @@
 """Arguments that several subcommands take."""
 
 import argparse
+from typing import Any
 
 from fsdp_mt.corpus.pairs import parse_pairs
 from fsdp_mt.corpus.readers.formats import format_names
@@ -18,8 +19,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_layout(parser: argparse._ActionsContainer, required: bool = True) -> None:
-    """The flags that say how to read a corpus."""
+def add_layout(parser: Any, required: bool = True) -> None:
+    """The flags that say how to read a corpus, for a parser or a group of its flags."""
     parser.add_argument("--pairs", required=required, help="directions, like en-de,en-fr")
     parser.add_argument(
         "--columns",

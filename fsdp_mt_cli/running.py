@@ -36,6 +36,11 @@ _SEARCH_FLAGS: dict[str, tuple[str, Any, str]] = {
 }
 
 
+def add_models(parser: argparse.ArgumentParser) -> None:
+    text = f"{MODEL_HELP}. Several are an ensemble"
+    parser.add_argument("models", metavar="MODEL", type=Path, nargs="+", help=text)
+
+
 def add_search(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("the search")
     group.add_argument("--sampling", action="store_true", help="draw each token at random")

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from fsdp_mt.bulk.pair_scoring import Item, PairScoring
 from fsdp_mt.bulk.pump import Pump, count_readable
@@ -17,13 +16,7 @@ from fsdp_mt_cli.arguments import PATH_HELP, add_layout, layout_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "models",
-        metavar="MODEL",
-        type=Path,
-        nargs="+",
-        help=f"{running.MODEL_HELP}. Several are an ensemble",
-    )
+    running.add_models(parser)
     parser.add_argument("input", metavar="PATH", help=PATH_HELP)
     add_layout(parser)
     parser.add_argument(

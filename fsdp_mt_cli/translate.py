@@ -20,13 +20,7 @@ from fsdp_mt_cli import output_file, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "models",
-        metavar="MODEL",
-        type=Path,
-        nargs="+",
-        help=f"{running.MODEL_HELP}. Several are an ensemble",
-    )
+    running.add_models(parser)
     parser.add_argument("--from", dest="source", metavar="LANG", required=True)
     parser.add_argument("--to", dest="target", metavar="LANG", required=True)
     parser.add_argument("--input", metavar="FILE", type=Path, help="compressed or not")

@@ -10,6 +10,7 @@ from fairseq_plugins.inference.batch_decoder import BatchDecoder
 from fairseq_plugins.inference.decoding import DecodingJob
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.translation.text_translator import TextTranslator
 from tests.support import exports
 from tests.support.checkpoints import read_checkpoint
 from tests.support.corpora import streamed
@@ -71,9 +72,11 @@ def test_the_commands_use_a_tag_as_the_class_does(model, prepared, monkeypatch, 
         fsdp_mt(f"translate {model} --from en --to de --beam 1 --tag main")
     assert capsys.readouterr().out.splitlines() == wanted
 
-    with mock.patch.object(Translator, "translate", side_effect=lambda lines, *_: lines) as called:
+    with mock.patch.object(
+        TextTranslator, "translate", side_effect=lambda x, *_, **__: x
+    ) as called:
         fsdp_mt(f"evaluate {model} --data {prepared} --tag main")
-    assert {call.args[-1] for call in called.call_args_list} == {"main"}
+    assert {call.kwargs["tag"] for call in called.call_args_list} == {"main"}
 
 
 def test_an_unknown_tag_is_refused_with_the_models_own(model):
@@ -81,7 +84,9 @@ def test_an_unknown_tag_is_refused_with_the_models_own(model):
 
 
 def test_a_long_line_leaves_room_for_its_tag(model):
-    short = mock.Mock(**{"encoder.max_positions.return_value": 6})
+    short = mock.Mock(
+        **{"encoder.max_positions.return_value": 6, "max_decoder_positions.return_value": 24}
+    )
     parts = source_of(Translator(model), "\U0001f99c" * 9, "main", short)
     assert max(map(len, parts)) == 6
     assert {part[1] for part in parts} == {"<tag:main>"}

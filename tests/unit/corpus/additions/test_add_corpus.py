@@ -187,10 +187,10 @@ def test_evaluate_scores_the_directions_that_have_the_split(out):
     class Copier:
         pairs = BOTH
 
-        def task(self, pair):
+        def direction(self, pair, tag):
             pass
 
-        def translate(self, lines, pair, beam, tag):
+        def translate(self, lines, pair, **options):
             return lines
 
     add(out, "--pairs=en-fr", train=numbered("x"), test=numbered("test"))
