@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 EXTRAS = {
-    "ctranslate2": ["ctranslate2>=4.5"],
+    "ctranslate2": ["ctranslate2>=4.8.2"],
     "hf": ["transformers>=5.6.2"],
     "parquet": ["pyarrow>=17"],
     "plot": ["matplotlib>=3.9"],
