@@ -24,6 +24,7 @@ from fsdp_mt.translation.batches import Halving, search_with_room
 from fsdp_mt.translation.search_options import SearchOptions
 
 _DTYPES = {None: torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half}
+_MOST_COPIED_BYTES = 2**31
 # Not cuDNN's, which would make a plan for the new shape of each step.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -62,16 +63,14 @@ class TorchBackend(Backend):
                 else load_model(each, self.task, dtype).to(self.device).requires_grad_(False)
                 for each in checkpoints
             ]
-        self._kernels = InferenceKernels(() if loading.shards else self._decoders_matrices())
+        # A sharded model reorders its weights too, at each use, so that it gives the same bits.
+        reorders = sum(map(_decoders_size, checkpoints)) * dtype.itemsize <= _MOST_COPIED_BYTES
+        self._kernels = InferenceKernels(reorders, keeps=not loading.shards)
         self._halving = Halving(_is_out_of_memory)
         # Not of a method, whose cycle would hold the weights until the garbage collector runs.
         self._decoder = functools.lru_cache(64)(
             functools.partial(_new_decoder, self.task, self.models, self.device, self._kernels)
         )
-
-    def _decoders_matrices(self) -> Iterator[torch.Tensor]:
-        modules = (module for model in self.models for module in model.decoder.modules())
-        return (module.weight for module in modules if isinstance(module, torch.nn.Linear))
 
     def check_search(self, options: SearchOptions, has_terms: bool) -> None:
         """It lacks nothing."""
@@ -128,6 +127,11 @@ def _new_decoder(
     direction: Direction,
 ) -> BatchDecoder:
     return BatchDecoder(task.for_direction(*direction), models, device, kernels)
+
+
+def _decoders_size(checkpoint: Checkpoint) -> int:
+    parts = ("decoder.layers.", "decoder.output_projection.")
+    return sum(each.numel() for name, each in checkpoint.weights.items() if name.startswith(parts))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

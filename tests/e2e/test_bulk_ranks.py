@@ -151,6 +151,7 @@ def all_uses(translator):
 @pytest.mark.parametrize(("arch", "precision"), [("", None), ("", "bf16"), ("transformer", None)])
 def test_no_rank_reads_or_holds_all_of_a_sharded_checkpoint(arch, precision, data, ranks, tmp_path):
     options = f"--max-update 1 --use-sharded-state {'--arch transformer' * bool(arch)}"
+    options += " --encoder-ffn-embed-dim 4096 --decoder-ffn-embed-dim 4096"  # for oneDNN's kernels
     ranks(2).run(train, flags(data, tmp_path, PLUGIN, OURS, SAVERS, options))
     plain = Translator(tmp_path, precision=precision)
     count = sum(each.numel() for each in model_of(plain).parameters())

@@ -252,9 +252,12 @@ def test_sixteen_bits_give_nearly_the_same_scores(precision, path, translator):
 
 
 @pytest.mark.parametrize("rows", [1, 7])
-def test_both_layouts_of_a_weight_give_the_same_bits(rows):
+def test_a_kept_copy_of_a_weight_gives_the_bits_of_a_new_one(rows):
     x, layer = torch.randn(rows, 1, 256), torch.nn.Linear(256, 300).requires_grad_(False)
     with InferenceKernels():
         plain = layer(x)
-    assert torch.equal(InferenceKernels([layer.weight]).linear(x, layer.weight, layer.bias), plain)
+    keeping, sharded = InferenceKernels(True, keeps=True), InferenceKernels(True)
+    found = [each.linear(x, layer.weight, layer.bias) for each in (keeping, keeping, sharded)]
+    assert all(torch.equal(found[0], other) for other in found)
+    torch.testing.assert_close(found[0], layer(x))
     torch.testing.assert_close(plain, layer(x))
