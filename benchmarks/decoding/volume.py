@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", metavar="MODEL", type=Path)
     parser.add_argument("prefix", metavar="PREFIX")
-    parser.add_argument("--lines", metavar="N", type=int, default=4000)
+    parser.add_argument("--lines", metavar="N", type=int, default=2000)
     args, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
         text, output = Path(scratch, "text"), ("--output", Path(scratch, "out.gz"), "--overwrite")
