@@ -42,7 +42,7 @@ class TorchBackend(Backend):
 
     def __init__(self, paths: Sequence[Path], loading: Loading, crew: Crew | None = None) -> None:
         self._crew = crew = crew or Crew()
-        self.ranks, self._shards = crew.size, loading.shards
+        self.ranks = crew.size
         with crew.agreeing():
             kind, index = loading.place(torch.cuda.device_count(), crew.local_size)
             self.files = list(map(find_checkpoint, paths))

@@ -99,11 +99,9 @@ class Pump:
 def count_readable(items: Iterable[Any]) -> int:
     """The items before any bad one, which is reported when its turn comes."""
     count = 0
-    try:
-        for count, _ in enumerate(items, 1):  # noqa: B007
-            pass
-    except DataError:
-        pass
+    with contextlib.suppress(DataError):
+        for _ in items:
+            count += 1
     return count
 
 

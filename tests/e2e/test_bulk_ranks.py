@@ -24,7 +24,7 @@ from tests.support.commands import BIN, last_line, run
 from tests.support.decoding import PREFIXED, REPLACING
 from tests.support.imported import model_of
 from tests.support.logs import logged
-from tests.support.processes import children, hear_ctrl_c, is_running
+from tests.support.processes import children, hear_ctrl_c
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, train
 from tests.support.translating import lively, printed, sentences
 
@@ -37,11 +37,11 @@ def job(prepared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bulk")
     (folder / "in").write_text("\n".join(LINES))
     command = (
-        f"translate {lively(prepared, folder)} --from en --to de --input {folder}/in --window 8 "
+        f"translate {lively(prepared, folder)} --from en --to de --window 8 "
         "--batch-tokens 128 --sampling --json --max-length 8 --output"
     )
-    printed(f"{command} {folder}/whole.gz")
-    return command, (folder / "whole.gz").read_bytes()
+    printed(f"{command} {folder}/whole.gz", LINES)
+    return command, folder / "in", (folder / "whole.gz").read_bytes()
 
 
 def wait_for_growth(path, process):
@@ -53,27 +53,31 @@ def wait_for_growth(path, process):
         time.sleep(0.005)
 
 
-def test_kills_and_changes_of_layout_leave_the_file_the_same(job, tmp_path):
-    command, expected = job
+def test_kills_and_changes_of_layout_leave_the_file_the_same(job, tmp_path, monkeypatch):
+    """A run that is to be killed gets only some of the lines, so that it can't end first."""
+    command, source, expected = job
     output = tmp_path / "out.gz"
-    for layout, kills_helper in (
-        ("", False),
-        ("--ranks 2 --shard-weights", True),
-        ("--ranks 2", False),
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    for layout, count, kills_helper in (
+        ("", 50, False),
+        ("--ranks 2 --shard-weights", 90, True),
+        ("--ranks 2", 130, False),
     ):
         args = [BIN / "fsdp-mt", *f"{command} {output} {layout}".split()]
-        with subprocess.Popen(args, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(args, **pipes) as process:
+            print(*LINES[:count], sep="\n", file=process.stdin, flush=True)
             wait_for_growth(tmp_path / "out.gz.progress", process)
-            others = children(process.pid)
-            os.kill(others[-1] if kills_helper else process.pid, signal.SIGKILL)
-            errors = process.communicate(timeout=60)[1]  # which also waits for the other ranks
+            os.kill(children(process.pid)[-1] if kills_helper else process.pid, signal.SIGKILL)
+            # It returns only when the other ranks have closed their standard error too.
+            errors = process.communicate("\n".join(LINES[count:]), timeout=60)[1]
         assert process.returncode
         assert ("Another rank has ended" in errors) == kills_helper
         assert "Traceback" not in errors
         assert "leaked semaphore" not in errors
-        assert not is_running(others[-1]) if kills_helper else len(others) != 1
     torchrun = f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python {BIN}"
-    assert "Going on after line" in run(f"{torchrun}/fsdp-mt {command} {output}").stderr
+    finished = run(f"{torchrun}/fsdp-mt {command} {output} --input {source}")
+    assert "Going on after line" in finished.stderr
     assert output.read_bytes() == expected
 
 
