@@ -58,7 +58,8 @@ def parse_requests(lines: Iterable[str], name: str, usual: Request) -> Iterator[
             texts = value if key == "terms" else [value]
             if not isinstance(texts, list) or not all(map(_is_text, texts)):
                 raise error_at(name, number, f"has a bad value for {key!r}. It {_SHAPE}")
-        yield usual._replace(**fields | {"terms": (*usual.terms, *fields.get("terms", ()))})
+        fields["terms"] = (*usual.terms, *fields.get("terms", ()))
+        yield usual._replace(**fields)
 
 
 def _is_text(value: object) -> bool:
