@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="M2M-100, NLLB or mBART as a folder or a hub name; or a fairseq checkpoint",
+        help="M2M-100, NLLB, mBART or OPUS-MT as a folder or a hub name; or a fairseq checkpoint",
     )
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="a new folder")
     group = parser.add_argument_group("for a fairseq checkpoint (default: found beside it)")
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--langs",
         metavar="LIST",
-        help="its languages in the order of their tokens, like en,de, or a file of them",
+        help="its languages in the order of their tokens, like en,de, or a file of them. "
+        "For OPUS-MT, its directions, like de-en,fr-en",
     )
     group.add_argument(
         "--trust-checkpoint",

@@ -17,7 +17,10 @@ _CORPORA = {
     "valid": "validation corpora (default: hold out up to 1,000 training pairs a direction)",
     "test": "test corpora",
 }
-_OF_VOCABULARY = ("vocab_size", "spm", "model", "trust_checkpoint", "temperature", "sample_size")
+_OF_VOCABULARY = (
+    *("vocab_size", "spm", "model", "new_pieces"),
+    *("trust_checkpoint", "temperature", "sample_size"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +101,13 @@ def _add_vocabulary(group: argparse._ArgumentGroup) -> None:
         help="take the vocabulary of a model to finetune, and extend it to any new language",
     )
     group.add_argument(
+        "--new-pieces",
+        metavar="N",
+        type=positive,
+        help="with --model: learn up to so many subwords for its new languages "
+        "(default: only their characters)",
+    )
+    group.add_argument(
         "--trust-checkpoint",
         action="store_true",
         help="load that model even if it holds pickled objects, which can run any code",
@@ -168,13 +178,17 @@ def _vocabulary(args: argparse.Namespace) -> SubwordOptions:
     base = None
     if args.spm and (args.spm.is_dir() or args.spm.suffix == ".pt"):
         args.model, args.spm = args.spm, None
+    if args.new_pieces and not (args.model and args.train):
+        raise OptionError(
+            "--new-pieces adds to the subwords of a --model, and learns from --train. Give both."
+        )
     if args.model:
         from fairseq_plugins.finetuning.base_model import vocabulary_of_model
 
         base = vocabulary_of_model(args.model, args.trust_checkpoint)
     size = args.vocab_size or SubwordOptions.size
     temperature = args.temperature or SubwordOptions.temperature
-    return SubwordOptions(args.spm, size, temperature, args.sample_size, base)
+    return SubwordOptions(args.spm, size, temperature, args.sample_size, base, args.new_pieces)
 
 
 def _corpus_name(text: str) -> str:

@@ -20,6 +20,11 @@ def has_flag(parser: argparse.ArgumentParser, flag: str) -> bool:
     return flag in parser._option_string_actions
 
 
+def add_choice(parser: argparse.ArgumentParser, flag: str, value: str) -> None:
+    action = parser._option_string_actions[flag]
+    action.choices = [*(action.choices or ()), value]
+
+
 def flag_types(parser: argparse.ArgumentParser) -> dict[str, object]:
     """The type of each option, by its name. A switch counts as bool."""
     return {

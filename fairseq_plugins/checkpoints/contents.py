@@ -17,12 +17,17 @@ from omegaconf import OmegaConf
 
 from fairseq_plugins.checkpoints.stored_config import stored_options
 from fairseq_plugins.checkpoints.stored_languages import stored_settings
+from fairseq_plugins.config.model_options import MARIAN_OPTIONS
+from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 State = dict[str, Any]
 Weights = dict[str, Any]  # by the unsharded model's names
+DirectionScores = dict[str, dict[str, float]]  # by direction, and then by metric
+
+SUBWORD_KEYS = ("subword_model", "target_subword_model")  # of a task's state
 
 _AVERAGES = ("ema", "ema_fp32_params")
 # The ways to the parts that grow with the model.
@@ -85,6 +90,11 @@ class Checkpoint:
         """Whether it is of `fsdp_translation`, and so works without its data."""
         return "language_settings" in self.task_state
 
+    @property
+    def subwords(self) -> Subwords | None:
+        model, target_model = map(self.task_state.get, SUBWORD_KEYS)
+        return Subwords(model, target_model) if model else None
+
     def require_vocabulary(self, remedy: str) -> None:
         if not self.carries_vocabulary:
             raise CheckpointError(
@@ -144,6 +154,11 @@ class Checkpoint:
         return self._extra.get("patience", {})
 
     @property
+    def start_scores(self) -> dict[str, DirectionScores]:
+        """Those of the model that its run finetunes, by validation subset."""
+        return self._extra.get("start_scores", {})
+
+    @property
     def meters(self) -> State | None:
         return self._extra.get("metrics")
 
@@ -189,8 +204,6 @@ def default_config() -> State:
 
 def model_state(config: State, weights: Weights, task_state: State) -> State:
     """A checkpoint that holds only a model."""
-    # The lowest version that says all of it, so that earlier releases read what they can.
-    version = 3 if task_state.get("language_settings", {}).get("keep_source_eos") else 2
     return {
         "args": None,
         "cfg": config,
@@ -199,8 +212,17 @@ def model_state(config: State, weights: Weights, task_state: State) -> State:
         # fairseq's commands look for these two.
         "optimizer_history": [{"criterion_name": "", "lr_scheduler_state": {}, "num_updates": 0}],
         "extra_state": {},
-        "fsdp_mt": {"format_version": version},
+        "fsdp_mt": {"format_version": _lowest_version(config, task_state)},
     }
+
+
+def _lowest_version(config: State, task_state: State) -> int:
+    """The lowest that says all of it, so that earlier releases read what they can."""
+    model = stored_options({"cfg": config}, "model")
+    is_marian = any(map(model.get, MARIAN_OPTIONS)) or model.get("activation_fn") == "swish"
+    if is_marian or task_state.get("target_subword_model"):
+        return 4
+    return 3 if task_state.get("language_settings", {}).get("keep_source_eos") else 2
 
 
 def _with_zeroed_markers(weights: Weights) -> Weights:
@@ -227,6 +249,7 @@ class TrainerState:
     meters: State
     training_time: float
     averages: tuple[Weights, ...]  # none, the EMA, or fairseq's EMA and its fp32 copy
+    start_scores: dict[str, DirectionScores]
 
     def added_to(self, model: State) -> State:
         own_history = {
@@ -236,6 +259,7 @@ class TrainerState:
             "num_updates": self.num_updates,
         }
         extra = {"metrics": self.meters, "previous_training_time": self.training_time}
+        extra |= {"start_scores": self.start_scores} if self.start_scores else {}
         averages = map(_with_zeroed_markers, self.averages)
         unrecorded = {k: v for k, v in self.symbols.items() if k not in model["task_state"]}
         state = model | {

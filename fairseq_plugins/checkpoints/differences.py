@@ -11,6 +11,7 @@ from fairseq.data import Dictionary
 from fairseq_plugins.checkpoints.contents import Checkpoint
 from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
 from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.config.model_options import MARIAN_OPTIONS
 from fairseq_plugins.config.nodes import Node, as_dict, flag
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ ARCHITECTURE = re.compile(
     r"|activation_fn|no_scale_embedding|layernorm_embedding|no_token_positional_embeddings"
     r"|no_decoder_final_norm|cross_self_attention|no_cross_attention"
     r"|share_all_embeddings|share_decoder_input_output_embed"
+    rf"|{'|'.join(MARIAN_OPTIONS)}"
 )
 # The style only spells the tokens, so the vocabularies' comparison covers it.
 _LANGUAGE_TOKENS = [name for name in TOKEN_SETTINGS if name != "lang_tok_style"]
@@ -76,6 +78,7 @@ def architecture_differences(then: dict[str, Any], now: dict[str, Any]) -> Itera
 def _architecture(then: dict[str, Any], now: dict[str, Any], is_new_run: bool) -> Iterator[str]:
     then, now = flatten(then), flatten(now)
     for options in (then, now):
+        options |= {name: bool(options.get(name)) for name in MARIAN_OPTIONS}
         if options.get("share_all_embeddings"):
             options["share_decoder_input_output_embed"] = True
     for key in sorted(filter(ARCHITECTURE.fullmatch, then.keys() & now.keys())):

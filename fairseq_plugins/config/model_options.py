@@ -15,6 +15,13 @@ ROWS_NEED_OUR_MODEL = (
     "architecture, or drop the option."
 )
 
+# The switches that fairseq's Transformer lacks. A config has them only where they were given.
+MARIAN_OPTIONS = {
+    "output_bias": "add a bias to the logits",
+    "marian_positions": "use Marian's sinusoids, which count from 0 and have other wavelengths",
+    "starts_from_pad": "give the decoder the embedding of <pad> as its first input",
+}
+
 
 def is_ours(node: Node) -> bool:
     """Whether it is a node of `fsdp_transformer`, or of a subclass."""

@@ -55,7 +55,7 @@ class FusedLabelSmoothedCrossEntropy(LabelSmoothedCrossEntropyCriterion):
     ) -> Loss:
         """The model's forward pass and the loss. With rows, all its shapes are static."""
         projection = getattr(getattr(model, "decoder", None), "output_projection", None)
-        if not isinstance(projection, torch.nn.Linear) or projection.bias is not None:
+        if not isinstance(projection, torch.nn.Linear):
             raise OptionError(
                 "fused_label_smoothed_cross_entropy needs a Transformer decoder that ends in a "
                 "plain output projection. Use label_smoothed_cross_entropy with this model."
@@ -69,6 +69,7 @@ class FusedLabelSmoothedCrossEntropy(LabelSmoothedCrossEntropyCriterion):
             ignored=self.padding_idx,
             count_correct=self.report_accuracy,
             compiles=self.training and len(labels) == self.compiled_tokens,
+            bias=projection.bias,
         )
 
     def report(

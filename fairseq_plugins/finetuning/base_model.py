@@ -82,4 +82,5 @@ def vocabulary_of_model(model: Path, trust: bool) -> TrainedVocabulary:
             f"{path} has no {lack}, so `prepare` can't write data for it. Binarize the data with "
             "fairseq-preprocess and the model's dictionaries."
         )
-    return TrainedVocabulary(state["subword_model"], state["source_symbols"], settings["langs"])
+    model_bytes, target_model = state["subword_model"], state.get("target_subword_model")
+    return TrainedVocabulary(model_bytes, state["source_symbols"], settings["langs"], target_model)

@@ -7,6 +7,7 @@ from fairseq.models import ARCH_MODEL_REGISTRY
 from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_plugins.checkpoints.differences import ARCHITECTURE
+from fairseq_plugins.config.model_options import MARIAN_OPTIONS
 from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.finetuning.base_model import BaseModel
 from fairseq_plugins.finetuning.language_tokens import changed_tokens
@@ -21,13 +22,20 @@ _ALSO_FIXED = ("decoder_output_dim", "adaptive_input", "adaptive_softmax_cutoff"
 
 
 def name_of(base: BaseModel) -> str:
-    name = base.options.get("_name") or base.options.get("arch")
+    if name := own_architecture(base.options):
+        return name
+    raise OptionError(
+        f"{base.path} is a {base.options.get('_name') or base.options.get('arch')}, and only a "
+        "Transformer's options are taken over. Name the architecture, and give its options."
+    )
+
+
+def own_architecture(options: Mapping[str, Any]) -> str | None:
+    """The one of ours that runs a model with these options. None if that is no Transformer."""
+    name = options.get("_name") or options.get("arch")
     model_class = ARCH_MODEL_REGISTRY.get(name, object)
     if not issubclass(model_class, TransformerModelBase):
-        raise OptionError(
-            f"{base.path} is a {name}, and only a Transformer's options are taken over. Name the "
-            "architecture, and give its options."
-        )
+        return None
     return str(name) if issubclass(model_class, FsdpTransformer) else "fsdp_transformer"
 
 
@@ -42,7 +50,7 @@ def architecture_of(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def refuse_contradictions(base: BaseModel, given: Mapping[str, Any]) -> None:
     """Untying embeddings is none, and nor is another limit for sinusoidal positions."""
-    fixed = architecture_of(base.options)
+    fixed: dict[str, Any] = dict.fromkeys(MARIAN_OPTIONS, False) | architecture_of(base.options)
     if fixed.get("share_all_embeddings"):
         fixed["share_decoder_input_output_embed"] = True
     changed = [

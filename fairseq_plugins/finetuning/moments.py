@@ -37,7 +37,7 @@ def grown_optimizer(named: State, checkpoint: Checkpoint, now: Mapping[str, Any]
             if key in _DIVISORS:
                 state[name][key] = with_rows(value, _divisors(value, known, are_alike))
             elif getattr(value, "shape", None) == shape:
-                zeros = torch.zeros(len(are_alike), shape[1], dtype=value.dtype)
+                zeros = torch.zeros(len(are_alike), *shape[1:], dtype=value.dtype)
                 state[name][key] = with_rows(value, zeros)
     return named | {"state": state}
 

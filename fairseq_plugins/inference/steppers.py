@@ -65,8 +65,10 @@ class _CachedStepper:
             self._positions = embed_positions(table, numbers, numbers[None])
 
     def log_probs(self, tokens: Tensor) -> Tensor:
-        decoder = self._decoder
-        x = decoder.embed_tokens(tokens[..., -1]) * decoder.embed_scale
+        decoder, last = self._decoder, tokens[..., -1]
+        if decoder.starts_from_pad and tokens.size(2) == 1:
+            last = torch.full_like(last, decoder.padding_idx)
+        x = decoder.embed_tokens(last) * decoder.embed_scale
         x += self._positions[tokens.size(2) - 1]
         if decoder.layernorm_embedding is not None:
             x = decoder.layernorm_embedding(x)
@@ -75,7 +77,8 @@ class _CachedStepper:
             x = layer(x, None, None, search=cache)
         for module in (decoder.layer_norm, decoder.project_out_dim):
             x = x if module is None else module(x)
-        logits = self._kernels.linear(x, decoder.output_projection.weight)
+        output = decoder.output_projection
+        logits = self._kernels.linear(x, output.weight, output.bias)
         return self._normalized((logits, None), log_probs=True)
 
     def follow(self, parents: Tensor) -> None:

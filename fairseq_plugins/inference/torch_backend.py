@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint
 from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.checkpoints.stored_languages import TOKEN_SETTINGS
 from fairseq_plugins.config.nodes import flag
@@ -157,8 +157,8 @@ def _check_ensemble(checkpoints: Sequence[Checkpoint], loading: Loading) -> None
     for other in others:
         differences = [
             name.replace("_", " ")
-            for name in ("source_symbols", "target_symbols", "subword_model")
-            if other.task_state[name] != first.task_state[name]
+            for name in ("source_symbols", "target_symbols", *SUBWORD_KEYS)
+            if other.task_state.get(name) != first.task_state.get(name)
         ] + [
             flag(name)
             for name in TOKEN_SETTINGS

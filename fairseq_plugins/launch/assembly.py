@@ -1,7 +1,10 @@
 """Puts a run's trainer together: the model's savers, the strategy, the step and its callbacks."""
 
+import contextlib
 import logging
 from argparse import Namespace
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from fairseq.dataclass import utils as dataclass_utils
@@ -10,6 +13,7 @@ from fairseq.trainer import Trainer as StockTrainer
 from fairseq_plugins.config.modes import stock_only_feature
 from fairseq_plugins.config.settings import RunSettings
 from fairseq_plugins.launch.signals import StopOnSignal
+from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.model_setup import finish_model
 from fairseq_plugins.training.monitors import monitors_for
 from fairseq_plugins.training.monitors.time_left import Display
@@ -19,6 +23,21 @@ from fairseq_plugins.training.strategies import choose_strategy
 from fairseq_plugins.training.worker_state import keep_state_from_workers
 
 logger = logging.getLogger(__name__)
+
+# fairseq's `main` keeps its trainer to itself, and doesn't tell it that training has ended.
+_callbacks: ContextVar[list[Callback]] = ContextVar("callbacks")
+
+
+@contextlib.contextmanager
+def announcing_the_end() -> Iterator[None]:
+    """If nothing is raised within this, the callbacks of a trainer that was built in it hear so."""
+    token = _callbacks.set([])
+    try:
+        yield
+        for callback in _callbacks.get():
+            callback.after_training()
+    finally:
+        _callbacks.reset(token)
 
 
 def build_trainer(
@@ -45,6 +64,7 @@ def build_trainer(
     )
     trainer.callbacks += [StopOnSignal(trainer), trainer.checkpointer]
     trainer.callbacks += monitors_for(trainer, display)
+    _callbacks.get([]).extend(trainer.callbacks)
     keep_state_from_workers(trainer)
     return trainer
 

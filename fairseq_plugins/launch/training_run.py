@@ -17,7 +17,7 @@ from fairseq_plugins.checkpoints.save_dir import SaveDir
 from fairseq_plugins.config.nodes import as_dict, config_with
 from fairseq_plugins.config.settings import CheckpointSettings, RunSettings
 from fairseq_plugins.launch import signals
-from fairseq_plugins.launch.assembly import trainer_class
+from fairseq_plugins.launch.assembly import announcing_the_end, trainer_class
 from fairseq_plugins.launch.host_threads import share_of_cores
 from fairseq_plugins.launch.trust import bind_trust
 from fairseq_plugins.planning.planner import warn_if_too_large
@@ -65,7 +65,7 @@ def run_training(
             ours = trainer_class(writer, display)
             stack.enter_context(replaced(fairseq_trainer, "Trainer", ours, inspect.getmodule(main)))
             cfg = config_with(cfg, changes)
-        with contextlib.suppress(signals.Stop):
+        with contextlib.suppress(signals.Stop), announcing_the_end():
             main(cfg, **kwargs)
     gc.collect()  # a trainer and its parts refer to each other, and hold the model's memory
 

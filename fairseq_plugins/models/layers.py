@@ -94,7 +94,10 @@ class _Layer(nn.Module):
     def __init__(self, cfg: TransformerConfig, side: EncDecBaseConfig, name: str) -> None:
         super().__init__()
         self.normalize_before = side.normalize_before
-        self.activation_fn = utils.get_activation_fn(str(cfg.activation_fn))
+        activation = str(cfg.activation_fn)  # for swish, fairseq returns a class
+        self.activation_fn = (
+            F.silu if activation == "swish" else utils.get_activation_fn(activation)
+        )
         self.dropout_module = Dropout(cfg.dropout, name)
         self.activation_dropout_module = Dropout(cfg.activation_dropout or cfg.relu_dropout, name)
         self.self_attn = Attention(

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from fairseq import modules
+from fairseq import modules, utils
 from torch import Tensor
 
 from fairseq_plugins.adapters.module_adapter import like_the_model
@@ -32,6 +33,29 @@ class SinusoidalPositionalEmbedding(modules.SinusoidalPositionalEmbedding):
         if (table := like_the_model(table, self)) is not self.weights:
             self.weights = table
         return table.index_select(0, positions)
+
+
+class MarianPositionalEmbedding(SinusoidalPositionalEmbedding):
+    """The sinusoids of "Attention Is All You Need", with all sines first, counted from 0."""
+
+    def __init__(self, embedding_dim: int, padding_idx: int) -> None:
+        super().__init__(embedding_dim, padding_idx, init_size=padding_idx + 1)
+        self.weights = None
+
+    @staticmethod
+    def get_embedding(num_embeddings: int, embedding_dim: int, padding_idx: Any = None) -> Tensor:
+        steps = torch.arange(num_embeddings, dtype=torch.float64) - (padding_idx + 1)
+        exponents = torch.arange(0, embedding_dim, 2, dtype=torch.float64) / embedding_dim
+        angles = steps[:, None] / 10_000**exponents
+        table = torch.cat([angles.sin(), angles[:, : embedding_dim // 2].cos()], dim=1).float()
+        table[: padding_idx + 1] = 0
+        return table
+
+    def forward(self, input: Tensor, *, positions: Any = None) -> Tensor:  # type: ignore[override]
+        if positions is not None:
+            return super().forward(input, positions=positions)
+        positions = utils.make_positions(input, self.padding_idx).flatten()
+        return super().forward(input, positions=positions).unflatten(0, input.shape)
 
 
 _OURS = (SinusoidalPositionalEmbedding, LearnedPositionalEmbedding)

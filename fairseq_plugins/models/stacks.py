@@ -8,6 +8,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from fairseq.distributed import fsdp_wrap
 from fairseq.models.transformer import (
     TransformerConfig,
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from fairseq_plugins.adapters.module_adapter import incremental_key
 from fairseq_plugins.models.layers import Cache, DecoderLayer, Dropout, EncoderLayer
-from fairseq_plugins.models.positions import embed_positions
+from fairseq_plugins.models.positions import MarianPositionalEmbedding, embed_positions
 from fsdp_mt.batching.packed import PackedBatch
 from fsdp_mt.batching.side import Side
 from fsdp_mt.checkpoint_activations import checkpoint_wrapper
@@ -60,9 +61,19 @@ def _with_memory_savers(layer: nn.Module, cfg: TransformerConfig) -> nn.Module:
     return fsdp_wrap(layer)
 
 
-def _embed(stack: Any, side: Side) -> Tensor:
+def _choose_positions(stack: Any, cfg: TransformerConfig) -> None:
+    if getattr(cfg, "marian_positions", False):
+        width = stack.embed_positions.embedding_dim
+        stack.embed_positions = MarianPositionalEmbedding(width, stack.padding_idx)
+
+
+def _embed(stack: Any, side: Side, starts_from_pad: bool = False) -> Tensor:
     table = stack.embed_tokens
     x = table(side.tokens, side.distinct) if isinstance(table, Embedding) else table(side.tokens)
+    if starts_from_pad:  # as an input, padding gets no gradient
+        pad = table(side.tokens.new_full((1,), stack.padding_idx)).detach()
+        is_first = side.positions.to(x.device) == stack.padding_idx + 1
+        x = torch.where(is_first[:, None], pad, x)
     x = x * stack.embed_scale
     if stack.embed_positions is not None:
         x = x + embed_positions(stack.embed_positions, side.positions, side.segments)
@@ -77,6 +88,7 @@ class Encoder(TransformerEncoderBase):
     def __init__(self, cfg: TransformerConfig, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerEncoder")
+        _choose_positions(self, cfg)
 
     def build_encoder_layer(self, cfg: TransformerConfig) -> nn.Module:
         return _with_memory_savers(EncoderLayer(cfg), cfg)
@@ -116,10 +128,16 @@ class Encoder(TransformerEncoderBase):
 
 
 class Decoder(TransformerDecoderBase):
+    starts_from_pad = False  # for models that were pickled without it
+
     def __init__(self, cfg: TransformerConfig, dictionary: Any, embed_tokens: nn.Embedding) -> None:
         super().__init__(cfg, dictionary, embed_tokens)
         self.dropout_module = Dropout(cfg.dropout, "TransformerDecoder")
         self.need_attn = False
+        self.starts_from_pad = bool(getattr(cfg, "starts_from_pad", False))
+        _choose_positions(self, cfg)
+        if getattr(cfg, "output_bias", False):
+            self.output_projection.bias = nn.Parameter(torch.zeros(len(dictionary)))
 
     def build_decoder_layer(
         self, cfg: TransformerConfig, no_encoder_attn: bool = False
@@ -127,7 +145,7 @@ class Decoder(TransformerDecoderBase):
         return _with_memory_savers(DecoderLayer(cfg), cfg)
 
     def embed(self, state: Pass) -> None:
-        state.decoded = _embed(self, state.target)
+        state.decoded = _embed(self, state.target, self.starts_from_pad)
 
     def apply_layer(
         self, layer: nn.Module, state: Pass, cache: Cache | None = None, need_attn: bool = False
@@ -177,7 +195,7 @@ class Decoder(TransformerDecoderBase):
         return features, {"attn": [state.attention]}
 
     def output_layer(self, features: Tensor) -> Tensor:
-        return linear(features, self.output_projection.weight)
+        return linear(features, self.output_projection.weight, self.output_projection.bias)
 
     def _caches(self, incremental_state: dict[str, Any] | None) -> list[Cache] | None:
         if incremental_state is None:

@@ -9,6 +9,9 @@ from fairseq.models.transformer import TransformerConfig, TransformerModel, Tran
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor, nn
 
+from fairseq_plugins.adapters.config_adapter import add_choice
+from fairseq_plugins.config.model_options import MARIAN_OPTIONS
+from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.models.attached import attached
 from fairseq_plugins.models.stacks import Decoder, Encoder
 from fsdp_mt.batching.packed import PackedBatch
@@ -41,13 +44,18 @@ class FsdpTransformer(QuickModes, TransformerModelBase):
     @classmethod
     def add_args(cls, parser: argparse.ArgumentParser) -> None:
         TransformerModel.add_args(parser)
-        for flag in _ON_BY_DEFAULT:
+        add_choice(parser, "--activation-fn", "swish")
+        for name, text in MARIAN_OPTIONS.items():
             parser.add_argument(
-                f"--no-{flag}",
-                dest=flag.replace("-", "_"),
+                flag(name), action="store_true", default=argparse.SUPPRESS, help=text
+            )
+        for name in _ON_BY_DEFAULT:
+            parser.add_argument(
+                f"--no-{name}",
+                dest=name.replace("-", "_"),
                 action="store_false",
                 default=argparse.SUPPRESS,
-                help=f"undo the architecture's --{flag}",
+                help=f"undo the architecture's --{name}",
             )
 
     @classmethod
@@ -132,6 +140,16 @@ def _check(cfg: TransformerConfig, task: Any) -> None:
         problems.append(
             f"--share-all-embeddings needs equal widths, but the encoder's is "
             f"{cfg.encoder.embed_dim} and the decoder's {cfg.decoder.embed_dim}."
+        )
+    if getattr(cfg, "marian_positions", False) and (
+        cfg.encoder.learned_pos or cfg.decoder.learned_pos or cfg.no_token_positional_embeddings
+    ):
+        problems.append("--marian-positions needs sinusoidal positions on both sides. Drop it.")
+    replaces_start = getattr(getattr(task, "args", None), "lang_tok_replacing_bos_eos", False)
+    if getattr(cfg, "starts_from_pad", False) and replaces_start:
+        problems.append(
+            "--starts-from-pad would hide the language token that --lang-tok-replacing-bos-eos "
+            "puts first. Drop one of them."
         )
     if problems:
         raise OptionError("\n".join(problems))

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.config.model_options import complete_options, is_ours
 from fairseq_plugins.config.modes import fsdp_options, is_sharded, uses_cuda
 from fairseq_plugins.config.nodes import as_dict
+from fairseq_plugins.finetuning.base_model import open_base
 from fairseq_plugins.planning.run_from_config import FUSED_LOSS, describe_model, describe_run
 from fsdp_mt.errors import OptionError
 from fsdp_mt.planning import machine
@@ -91,15 +93,26 @@ def make_plan(
     if not device_bytes:  # the plan is for this machine
         host_bytes = host_bytes or machine.host_bytes() // neighbours
         device_bytes = torch.cuda.get_device_properties().total_memory if on_gpu else None
-    options = complete_options(cfg.model)
+    options, task = complete_options(cfg.model), as_dict(cfg.task)
+    if not vocabulary and task.get("data") in (None, "???"):
+        vocabulary = _symbols_of_base(cfg)
     saves_full = not (cfg.checkpoint.no_save or (is_sharded(cfg) and distributed.use_sharded_state))
     return Plan(
-        describe_model(options, vocabulary, as_dict(cfg.task)),
+        describe_model(options, vocabulary, task),
         describe_run(cfg, options, ranks, on_gpu, length),
         *(device_bytes, host_bytes, neighbours, saves_full),
         has_cpu_adam=as_dict(cfg.optimizer).get("_name") == "cpu_adam",
         batch_size=cfg.dataset.batch_size,
     )
+
+
+def _symbols_of_base(cfg: DictConfig) -> int | None:
+    """So that finetuning can be planned before its data is prepared."""
+    model = as_dict(cfg.checkpoint).get("finetune_from_model")
+    if model in (None, "???"):
+        return None
+    base = open_base(Path(str(model)), fsdp_options(cfg).trust_checkpoint)
+    return len(base.task_state["target_symbols"])
 
 
 def warn_if_too_large(cfg: DictConfig) -> None:

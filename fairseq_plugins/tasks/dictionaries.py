@@ -1,4 +1,4 @@
-"""The task's dictionaries: from a file or a checkpoint, and whether data fits them."""
+"""The task's dictionaries and subwords: from a file or a checkpoint, and whether data fits them."""
 
 import argparse
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,18 @@ from typing import Any
 
 from fairseq.data import Dictionary
 
-from fsdp_mt.corpus.folder import data_folders
+from fsdp_mt.corpus.folder import (
+    MANIFEST,
+    SUBWORD_MODEL,
+    TARGET_SUBWORD_MODEL,
+    corpus_folders,
+    data_folders,
+    read_manifest,
+)
+from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.corpus.tags import tag_symbol
-from fsdp_mt.errors import DataError
+from fsdp_mt.errors import DataError, OptionError
 
 
 class Loader:
@@ -63,3 +72,34 @@ def check_data(task: Any, files: Sequence[str | None]) -> None:
                 raise DataError(
                     f"{path} is not the model's dictionary. Binarize the data with the model's."
                 )
+
+
+def subword_models(args: argparse.Namespace, pairs: Sequence[Pair]) -> list[bytes | None]:
+    """The data's for its sources, and the one for its targets if that is another."""
+    folders = data_folders(args.data)
+    paths = [folders[0] / name for name in (SUBWORD_MODEL, TARGET_SUBWORD_MODEL)]
+    if (folders[0] / MANIFEST).is_file() and read_manifest(folders[0]).has_target_model:
+        reason = "Its sources and its targets have different subword models"
+        corpora = [files for folder in folders for files in corpus_folders(folder).values()]
+        if absent := [str(pair) for pair in pairs if not any(c.serves(pair) for c in corpora)]:
+            raise DataError(
+                f"{args.data} wasn't prepared for {', '.join(absent)}. {reason}, so a direction "
+                "can't use the files of its reverse. Name it in `prepare --pairs`."
+            )
+        if args.enable_reservsed_directions_shared_datasets:
+            raise OptionError(
+                f"The directions of {args.data} can't share their data. {reason}. Drop "
+                "--enable-reservsed-directions-shared-datasets."
+            )
+        return [path.read_bytes() for path in paths]
+    return [path.read_bytes() if path.is_file() else None for path in paths]
+
+
+def fuller(own: Subwords | None, theirs: Subwords) -> Subwords:
+    """A checkpoint's, if the data has none, or if it was prepared before pieces were added."""
+
+    def pieces(subwords: Subwords) -> set[tuple[int, str | None]]:
+        sides = enumerate((subwords, subwords.target))
+        return {(side, piece) for side, each in sides for piece in each.pieces()}
+
+    return theirs if own is None or pieces(own) < pieces(theirs) else own

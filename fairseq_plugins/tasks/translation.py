@@ -20,7 +20,7 @@ from fairseq.tasks import FairseqTask, register_task
 from omegaconf import DictConfig
 
 from fairseq_plugins.adapters.config_adapter import root_of
-from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint
 from fairseq_plugins.checkpoints.differences import vocabulary_differences
 from fairseq_plugins.checkpoints.reading import open_checkpoint
 from fairseq_plugins.checkpoints.stored_languages import LANGUAGE_SETTINGS, TOKEN_SETTINGS
@@ -36,7 +36,7 @@ from fairseq_plugins.tasks.language_settings import adopt
 from fairseq_plugins.tasks.mixing import stream_splits
 from fairseq_plugins.tasks.task_options import FsdpTranslationConfig, pairs_in_data, to_stock_args
 from fairseq_plugins.tasks.valid_on_train import VALID_ON_TRAIN, unsampled_training_set
-from fsdp_mt.corpus.folder import SUBWORD_MODEL, corpus_folders, data_folders
+from fsdp_mt.corpus.folder import corpus_folders, data_folders
 from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import CheckpointError, DataError, OptionError
@@ -54,6 +54,7 @@ class FsdpTranslationTask(DecodingTask):
 
     direction_log: DirectionLog | None = None  # once there is a criterion
     hf_tokenizer: str | None = None  # the class of the one that the model was imported with
+    _hf_symbols: list[list[str]] | None = None  # an OPUS-MT model's own order of them
     _earlier_directions: Sequence[str] = ()  # of the checkpoint that the run started from
     _given: argparse.Namespace | None = None  # its options, while a checkpoint may yet define it
     _lack_of_data: Exception | None = None  # which only such a checkpoint makes up for
@@ -169,8 +170,7 @@ class FsdpTranslationTask(DecodingTask):
         dictionaries.add_tags(task.dicts.values(), args.tagged_corpora or ())
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
             logger.warning("No token names the target language. Add --decoder-langtok.")
-        if (folders[0] / SUBWORD_MODEL).is_file():
-            task.subword_model = (folders[0] / SUBWORD_MODEL).read_bytes()
+        task.subword_model, task.target_subword_model = dictionaries.subword_models(args, pairs)
         return task
 
     @classmethod
@@ -193,6 +193,8 @@ class FsdpTranslationTask(DecodingTask):
         )
         task = cls._with_dictionaries(args, settings["langs"], source, target, bool(validated))
         task.subword_model, task.hf_tokenizer = state["subword_model"], state.get("hf_tokenizer")
+        task.target_subword_model = state.get("target_subword_model")
+        task._hf_symbols = state.get("hf_symbols")
         return task
 
     def for_direction(self, pair: Pair, tag: str | None = None) -> "FsdpTranslationTask":
@@ -204,7 +206,7 @@ class FsdpTranslationTask(DecodingTask):
         task = self._with_dictionaries(
             args, self.langs, self.source_dictionary, self.target_dictionary
         )
-        task.subword_model, task.subwords = self.subword_model, self.subwords
+        task.use_subwords(self.subwords)
         task.tags, task.source_tag = self.tags, () if tag is None else (self.tag_id(tag),)
         return task
 
@@ -331,6 +333,7 @@ class FsdpTranslationTask(DecodingTask):
 
     def state_dict(self) -> dict[str, Any]:
         settings = {name: getattr(self.args, name) for name in LANGUAGE_SETTINGS}
+        rare = {"target_subword_model": self.target_subword_model, "hf_symbols": self._hf_symbols}
         return {
             "language_settings": settings | {"langs": list(self.langs)},
             "directions": list(dict.fromkeys([*self.directions, *self._earlier_directions])),
@@ -338,6 +341,7 @@ class FsdpTranslationTask(DecodingTask):
             "target_symbols": self.target_dictionary.symbols,
             "subword_model": self.subword_model,
             "hf_tokenizer": self.hf_tokenizer,
+            **{key: value for key, value in rare.items() if value},
         }
 
     def _become(self, args: argparse.Namespace, state: dict[str, Any]) -> None:
@@ -357,11 +361,11 @@ class FsdpTranslationTask(DecodingTask):
         if problems := list(vocabulary_differences(state_dict, self.state_dict())):
             raise CheckpointError(f"The checkpoint doesn't fit the data. {' '.join(problems)}")
         self.hf_tokenizer = state_dict.get("hf_tokenizer")
+        self._hf_symbols = state_dict.get("hf_symbols")
         self._earlier_directions = state_dict.get("directions", ())
-        if (stored := state_dict.get("subword_model")) and stored != self.subword_model:
-            theirs = Subwords(stored)
-            if self.subwords is None or set(self.subwords.pieces()) < set(theirs.pieces()):
-                self.subword_model, self.subwords = stored, theirs
+        stored = [state_dict.get(key) for key in SUBWORD_KEYS]
+        if stored[0] and stored != [self.subword_model, self.target_subword_model]:
+            self.use_subwords(dictionaries.fuller(self.subwords, Subwords(stored[0], stored[1])))
         settings = {} if self.training else state_dict.get("language_settings", {})
         for name in TOKEN_SETTINGS:
             if name in settings and settings[name] != getattr(self.args, name):

@@ -55,3 +55,6 @@ class Callback:
 
     def before_validation_batch(self) -> None:
         """What is logged here goes into the subset's meters."""
+
+    def after_training(self) -> None:
+        """The run has reached its end. It isn't called for one that a signal or an error stops."""

@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 from fairseq_plugins.adapters.iterator_adapter import end_workers
 from fairseq_plugins.adapters.optimizer_adapter import forget_applied_factor
 from fairseq_plugins.adapters.trainer_adapter import Log, TrainerAdapter
+from fairseq_plugins.checkpoints.contents import DirectionScores
 from fairseq_plugins.config.nodes import config_with, set_options
 from fairseq_plugins.config.settings import RunSettings
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
@@ -62,6 +63,7 @@ class Trainer(TrainerAdapter):
         self.settings, self.strategy = settings, strategy
         self.callbacks: list[Callback] = []
         self.iterators: dict[str, Any] = {}  # the latest of each split
+        self.start_scores: dict[str, DirectionScores] = {}  # before finetuning, by subset
         set_options(cfg, strategy.required_options())
         if settings.step.heartbeat_timeout:  # or else fairseq would wrap the model for it
             set_options(cfg, {"distributed_training.heartbeat_timeout": -1})

@@ -15,6 +15,7 @@ from fsdp_mt.corpus.folder import (
     PENDING,
     REPORT,
     SUBWORD_MODEL,
+    TARGET_SUBWORD_MODEL,
     is_pending,
     read_manifest,
 )
@@ -66,7 +67,8 @@ def _is_ours(path: Path, within: Path, corpora: Sequence[str]) -> bool:
     if _OUR_FOLDER.fullmatch(within.as_posix()):
         return path.is_dir()
     name = "/".join(rest[1:] if first == CORPORA and rest[0] in corpora else within.parts)
-    return name in (MANIFEST, REPORT, SUBWORD_MODEL) or bool(_OUR_FILE.fullmatch(name))
+    usual = (MANIFEST, REPORT, SUBWORD_MODEL, TARGET_SUBWORD_MODEL)
+    return name in usual or bool(_OUR_FILE.fullmatch(name))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ FORMAT_VERSION = 2
 MANIFEST = "prepared.json"
 REPORT = "report.json"
 SUBWORD_MODEL = "spm.model"
+TARGET_SUBWORD_MODEL = f"target.{SUBWORD_MODEL}"  # only where the targets have their own
 MAIN_CORPUS = "main"
 CORPORA = "corpora"  # with a folder for each corpus but the first
 CORPUS_NAME = re.compile(r"\w+")
@@ -35,6 +36,7 @@ class Manifest:
     corpus: str | None = None  # None in a folder whose only corpus has the default name
     splits: Mapping[str, Sequence[Pair]] | None = None  # None where each split has all the pairs
     corpora: Sequence[str] = ()  # the others
+    has_target_model: bool = False  # and so no direction can read the files of its reverse
 
     def pairs_of(self, split: str) -> Sequence[Pair]:
         """The directions that were prepared for it, if the folder has that split at all."""
@@ -48,10 +50,12 @@ class Manifest:
 
     def text(self) -> str:
         """With the lowest version whose readers don't misread the folder."""
-        version = 2 if self.corpora or len(self.served) < len(self.pairs) else 1
+        is_plain = len(self.served) == len(self.pairs) and not self.has_target_model
+        version = 1 if is_plain and not self.corpora else 2
         splits = {split: list(map(str, pairs)) for split, pairs in (self.splits or {}).items()}
         content = {"format_version": version, "pairs": list(map(str, self.pairs))}
-        more = {"corpus": self.corpus, "splits": splits, "corpora": self.corpora}
+        more: dict[str, Any] = {"corpus": self.corpus, "splits": splits, "corpora": self.corpora}
+        more |= {"has_target_model": self.has_target_model}
         return json.dumps(content | {k: v for k, v in more.items() if v}, indent=2) + "\n"
 
 
@@ -65,8 +69,10 @@ class CorpusFiles(NamedTuple):
 
 def corpus_folders(folder: Path) -> dict[str, CorpusFiles]:
     """The corpora of a data folder, by name. The first is the one that fairseq's loader reads."""
-    if not (folder / MANIFEST).is_file() or (first := read_manifest(folder)).corpus is None:
+    if not (folder / MANIFEST).is_file():
         return {MAIN_CORPUS: CorpusFiles(folder, None)}
+    if (first := read_manifest(folder)).corpus is None:
+        return {MAIN_CORPUS: CorpusFiles(folder, first.served if first.has_target_model else None)}
     corpora = {first.corpus: CorpusFiles(folder, first.served)}
     for name in sorted(first.corpora):
         path = folder / CORPORA / name
@@ -150,4 +156,5 @@ def _parsed(manifest: dict[str, Any]) -> Manifest:
     splits = {
         name: parse_pairs(",".join(each)) for name, each in manifest.get("splits", {}).items()
     }
-    return Manifest(parse_pairs(",".join(manifest["pairs"])), corpus, splits or None, corpora)
+    pairs = parse_pairs(",".join(manifest["pairs"]))
+    return Manifest(pairs, corpus, splits or None, corpora, bool(manifest.get("has_target_model")))

@@ -1,9 +1,10 @@
-"""A sentencepiece model."""
+"""A sentencepiece model, or one for the sources and one for the targets."""
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -22,9 +23,21 @@ class TooFewPiecesError(OptionError):
 
 
 class Subwords:
-    def __init__(self, model: bytes) -> None:
-        self.model = model
+    """It encodes sources, and its `target` encodes targets. Only OPUS-MT has a model for each."""
+
+    def __init__(self, model: bytes, target_model: bytes | None = None) -> None:
+        self.model, self.target_model = model, None if target_model == model else target_model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._target = Subwords(self.target_model) if self.target_model else None
+
+    @property
+    def target(self) -> "Subwords":
+        return self._target or self
+
+    @property
+    def sides(self) -> list["Subwords"]:
+        """Itself, and then the target's if that is another. Only `decode` uses both."""
+        return [self, self._target] if self._target else [self]
 
     @classmethod
     def load(cls, path: Path) -> "Subwords":
@@ -35,6 +48,17 @@ class Subwords:
         except RuntimeError:
             pass
         raise DataError(f"{path} is not a sentencepiece model. Give --spm its .model file.")
+
+    @classmethod
+    def load_both(cls, path: Path) -> "Subwords":
+        """What `save` has written."""
+        source, beside = cls.load(path), target_file(path)
+        return cls(source.model, cls.load(beside).model) if beside.is_file() else source
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(self.model)
+        if self.target_model:
+            target_file(path).write_bytes(self.target_model)
 
     @classmethod
     def train(cls, sentences: Iterable[str], vocab_size: int, characters: str = "") -> "Subwords":
@@ -67,18 +91,34 @@ class Subwords:
             raise DataError(f"Can't train {vocab_size} subwords on this text: {error}") from error
         return cls(model.getvalue())
 
-    def with_pieces(self, pieces: Sequence[str]) -> "Subwords":
-        """The model with these after its own, as unlikely as its rarest."""
-        if not pieces:
-            return self
+    def proto(self) -> Any:
+        """A copy of the model as sentencepiece's `ModelProto`, which `of_proto` takes back."""
         from sentencepiece import sentencepiece_model_pb2
 
-        proto = sentencepiece_model_pb2.ModelProto.FromString(self.model)
-        score = min(piece.score for piece in proto.pieces)
-        for piece in pieces:
-            proto.pieces.add(piece=piece, score=score)
+        return sentencepiece_model_pb2.ModelProto.FromString(self.model)
+
+    @classmethod
+    def of_proto(cls, proto: Any) -> "Subwords":
         proto.trainer_spec.vocab_size = len(proto.pieces)
-        return Subwords(proto.SerializeToString())
+        proto.ClearField("self_test_data")  # a change of pieces would fail that test
+        return cls(proto.SerializeToString())
+
+    def with_pieces(self, pieces: Iterable[str] | Mapping[str, float]) -> "Subwords":
+        """The model with these after its own. Without scores, they are as unlikely as any."""
+        proto = self.proto()
+        if not isinstance(pieces, Mapping):
+            pieces = dict.fromkeys(pieces, min(piece.score for piece in proto.pieces))
+        for piece, score in pieces.items():
+            proto.pieces.add(piece=piece, score=score)
+        return Subwords.of_proto(proto) if pieces else Subwords(self.model)
+
+    def verbatim(self) -> "Subwords":
+        """For the text of pieces, which is normalized already and carries its spaces."""
+        proto = self.proto()
+        spec = proto.normalizer_spec
+        spec.precompiled_charsmap = b""
+        spec.add_dummy_prefix = spec.remove_extra_whitespaces = False
+        return Subwords.of_proto(proto)
 
     def characters(self, lines: Iterable[str]) -> set[str]:
         """Those of the lines, once the model has normalized them."""
@@ -125,10 +165,19 @@ class Subwords:
 
     def decode(self, pieces: Sequence[str]) -> str:
         """One line of text. Symbols that are neither pieces nor characters are left out."""
-        number, unknown = self._processor.piece_to_id, self._processor.unk_id()
-        kept = [piece for piece in pieces if len(piece) == 1 or number(piece) != unknown]
-        text = self._processor.decode_pieces(kept) if kept else ""
+        kept = [p for p in pieces if len(p) == 1 or self._has(p) or self.target._has(p)]
+        text = self.target._processor.decode_pieces(kept) if kept else ""
+        if self._target:  # a piece that only sources have comes back as it is written
+            text = text.replace(_SPACE, " ").strip(" ")
         return re.sub(r"[\0\r\n]", " ", text)  # our readers refuse a file that has a NUL
+
+    def _has(self, piece: str) -> bool:
+        return self._processor.piece_to_id(piece) != self._processor.unk_id()
+
+
+def target_file(path: Path) -> Path:
+    """Where the targets' model lies, if the sources' is at `path`."""
+    return path.with_name(f"target.{path.name}")
 
 
 def _without_tabs(line: str) -> str:

@@ -15,5 +15,10 @@ class Framing(NamedTuple):
     after: list[str]
     start: list[str]  # of the decoder: its first input, then any that it is made to choose
 
+    @property
+    def has_fixed_start(self) -> bool:
+        """Whether the decoder's first input is the same in every direction."""
+        return self.start[0] in (EOS, PAD)
+
     def of(self, pair: Pair) -> "Framing":
         return Framing(*([symbol.format(**pair._asdict()) for symbol in part] for part in self))

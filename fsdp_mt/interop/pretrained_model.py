@@ -1,5 +1,6 @@
 """A model from elsewhere, in the terms of our checkpoints."""
 
+import abc
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +21,24 @@ class PretrainedModel:
     settings: dict[str, Any]  # `langs`, and those language settings that aren't the defaults
     directions: list[str]  # empty if its files don't say
     hf_tokenizer: str | None = None
+    target_subword_model: bytes | None = None  # if it is another
+    hf_symbols: list[list[str]] | None = None  # the source's and the target's, by Marian's ids
+
+
+class Original(abc.ABC):
+    """A model of transformers, against which its import is checked. It takes and gives our ids."""
+
+    marked_languages: Sequence[str] = ()  # for which a source can be encoded, if not for all
+    is_general = False  # whether `encode` leaves out the symbols around the text
+
+    @abc.abstractmethod
+    def published(self) -> PretrainedModel: ...
+
+    @abc.abstractmethod
+    def encode(self, text: str, language: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def logits(self, source: Tensor, target: Tensor) -> Tensor: ...
 
 
 def name_rows(symbols: Sequence[str | None]) -> list[str]:

@@ -32,8 +32,9 @@ def projected_cross_entropy(
     ignored: int = -1,
     count_correct: bool = False,
     compiles: bool = False,
+    bias: torch.Tensor | None = None,
 ) -> Loss:
-    """The loss of the logits `features @ weight.T`, which never exist whole.
+    """The loss of the logits `features @ weight.T + bias`, which never exist whole.
 
     As in fairseq, the target has probability `1 - smoothing` and the other words share the rest.
 
@@ -43,11 +44,13 @@ def projected_cross_entropy(
         target: (tokens).
         ignored: a word that gives its tokens a weight of 0. Leaving them out would need a wait.
         compiles: whether the softmax and its gradient are one compiled kernel.
+        bias: (vocabulary).
     """
     if not torch.is_grad_enabled():
         features, weight = features.detach(), weight.detach()
+        bias = None if bias is None else bias.detach()
     options = smoothing, ignored, count_correct, compiled(_score_fused) if compiles else _score
-    return Loss(*_ProjectedCrossEntropy.apply(features, weight, target, *options))
+    return Loss(*_ProjectedCrossEntropy.apply(features, weight, bias, target, *options))
 
 
 def _score(
@@ -97,30 +100,34 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         features: torch.Tensor,
         weight: torch.Tensor,
+        bias: torch.Tensor | None,
         target: torch.Tensor,
         smoothing: float,
         ignored: int,
         count_correct: bool,
         score: Any,
     ) -> tuple[torch.Tensor, ...]:
-        for_features, for_weight = ctx.needs_input_grad[:2]
-        ctx.dtypes = features.dtype, weight.dtype
+        for_features, for_weight, for_bias = ctx.needs_input_grad[:3]
+        ctx.dtypes = features.dtype, weight.dtype, None if bias is None else bias.dtype
         vocabulary, counted = weight.size(0), target != ignored
         features, weight = widen(features * counted[:, None]), _aligned(widen(weight))
         exact = torch.promote_types(weight.dtype, torch.float32)
         on_others = smoothing / (vocabulary - 1)
         shares = on_others, 1 - smoothing - on_others
         ctx.scale = _FP16_GRAD_SCALE if weight.dtype == torch.float16 else 1.0
-        scale = ctx.scale if for_features or for_weight else None
+        scale = ctx.scale if for_features or for_weight or for_bias else None
 
         scores, likeliest = [], []
         features_grad = torch.empty_like(features, dtype=exact) if for_features else None
         weight_grad = torch.zeros_like(weight, dtype=exact) if for_weight else None
+        bias_grad = weight.new_zeros(len(weight), dtype=exact) if for_bias else None
         step = loss_chunk_tokens(vocabulary, features.is_cuda)
         buffer = features.new_empty(min(step, target.numel()), weight.size(0))
         for start in range(0, target.numel(), step):
             rows = slice(start, start + step)
             logits = torch.mm(features[rows], weight.T, out=buffer[: target[rows].numel()])
+            if bias is not None:
+                logits[:, :vocabulary] += bias
             for block, words in _blocks(logits[:, :vocabulary], target[rows, None]):
                 if count_correct:
                     likeliest.append(block.argmax(dim=1))
@@ -132,9 +139,13 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             elif weight_grad is not None:
                 for block, grad in _blocks(weight_grad, logits.T):
                     block += _matmul(grad, features[rows])
+            if bias_grad is not None:
+                bias_grad += _matmul(counted[None, rows].to(logits.dtype), logits)[0]
 
         ctx.save_for_backward(
-            features_grad, None if weight_grad is None else weight_grad[:vocabulary]
+            features_grad,
+            None if weight_grad is None else weight_grad[:vocabulary],
+            None if bias_grad is None else bias_grad[:vocabulary],
         )
         nll, all_words = (torch.cat(parts) * counted for parts in zip(*scores, strict=True))
         by_token, nll = torch.add(shares[1] * nll, all_words, alpha=on_others), nll.sum()
@@ -169,7 +180,7 @@ def _blocks(matrix: torch.Tensor, *beside: torch.Tensor) -> Iterator[tuple[torch
 
 def _scaled(matrix: torch.Tensor, factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     scaled = torch.empty_like(matrix, dtype=dtype)
-    for block, result in _blocks(matrix, scaled):
+    for block, result in _blocks(*torch.atleast_2d(matrix, scaled)):
         torch.mul(block, factor, out=result)
     return scaled
 

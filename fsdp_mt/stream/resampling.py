@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import sentencepiece
-from sentencepiece import sentencepiece_model_pb2
 
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
@@ -35,20 +34,15 @@ class Resampler:
 
     def __init__(self, model: bytes, symbols: Sequence[str], alpha: float) -> None:
         self._arguments = model, symbols, alpha
-        proto = sentencepiece_model_pb2.ModelProto.FromString(model)
+        subwords = Subwords(model)
+        proto = subwords.proto()
         if proto.trainer_spec.model_type != proto.trainer_spec.UNIGRAM:
             raise OptionError(
                 "--subword-sampling needs a unigram model, such as `fsdp-mt prepare` trains, "
                 "because only that ranks segmentations. This data's is of another kind."
             )
-        # Pieces are normalized already, and carry their spaces.
-        spec = proto.normalizer_spec
-        spec.precompiled_charsmap = b""
-        spec.add_dummy_prefix = spec.remove_extra_whitespaces = False
-        self._processor = sentencepiece.SentencePieceProcessor(
-            model_proto=proto.SerializeToString()
-        )
-        subwords = Subwords(model)
+        verbatim = subwords.verbatim().model
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=verbatim)
         ids = {symbol: number for number, symbol in enumerate(symbols)}
         self._ids = [ids.get(piece or "", -1) for piece in subwords.pieces()]
         for number in subwords.byte_values():

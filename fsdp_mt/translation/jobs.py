@@ -91,8 +91,9 @@ class TranslationJob(_Job):
         if line.sentences:
             first = line.sentences[0][0]
             if request.prefix or request.terms:
-                terms = list(filter(None, map(self._splitter.pieces, request.terms)))
-                first = first._replace(target=self._splitter.pieces(request.prefix), terms=terms)
+                split = self._splitter.target_pieces
+                terms = list(filter(None, map(split, request.terms)))
+                first = first._replace(target=split(request.prefix), terms=terms)
             self._check(first, len(line.parts))
             line.sentences[0][0] = first
         self._lines.append(line)
@@ -155,7 +156,7 @@ class ScoringJob(_Job):
         super().__init__(backend, direction, batching, by_sentence=False)
 
     def add(self, texts: Sequence[str]) -> None:
-        source, target = map(self._splitter.pieces, texts)
+        source, target = self._splitter.pieces(texts[0]), self._splitter.target_pieces(texts[1])
         fits = len(source) <= self._limits.source and len(target) <= self._limits.target
         part = Part((self.next_line, 0), source, target)
         self._lines.append(Line(texts[0], [[part]] if fits else []))

@@ -54,8 +54,12 @@ class LineSplitter:
                 self._space = ""
 
     def pieces(self, text: str) -> list[str]:
-        if self._subwords:
-            return self._subwords.encode_line(text)
+        return self._subwords.encode_line(text) if self._subwords else self._words(text)
+
+    def target_pieces(self, text: str) -> list[str]:
+        return self._subwords.target.encode_line(text) if self._subwords else self._words(text)
+
+    def _words(self, text: str) -> list[str]:
         return ["<unk>" if word in self._tags else word for word in text.split()]
 
     def split(self, number: int, text: str) -> Line:

@@ -47,6 +47,10 @@ def _target(
     kind: str, source: TrainedModel, out: Path, int8: bool, with_src_lang: bool
 ) -> ModelWriter:
     """The optional libraries are imported only for their own format."""
+    if kind == "hf" and source.options["marian_positions"]:
+        from fsdp_mt.interop.marian.marian_writer import MarianWriter
+
+        return MarianWriter(source, with_src_lang)
     if kind == "hf":
         from fsdp_mt.interop.hf.hf_writer import HfWriter
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fairseq_plugins.checkpoints.contents import Checkpoint
+from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint
 from fairseq_plugins.checkpoints.differences import architecture_differences
 from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.checkpoints.stock_shards import SHARD_ENDING
@@ -72,7 +72,7 @@ def _differences(first: Checkpoint, other: Checkpoint) -> Iterator[str]:
     there, here = first.task_state, other.task_state
     if any(there[key] != here[key] for key in ("source_symbols", "target_symbols")):
         yield "Their vocabularies differ, so the same rows stand for other tokens."
-    elif there["subword_model"] != here["subword_model"]:
+    elif any(there.get(key) != here.get(key) for key in SUBWORD_KEYS):
         yield "Their subword models differ."
     for name in TOKEN_SETTINGS:
         values = [each.language_settings[name] for each in (first, other)]

@@ -10,15 +10,16 @@ from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from fairseq.models.transformer import TransformerModelBase
 
 from fairseq_plugins.config.flat_options import flatten
+from fairseq_plugins.config.model_options import MARIAN_OPTIONS
 from fairseq_plugins.inference.token_framing import TokenFraming
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import ExportError
-from fsdp_mt.interop.framing import EOS, Framing
+from fsdp_mt.interop.framing import EOS, PAD, Framing
 from fsdp_mt.interop.trained_model import TrainedModel
 
 # They have done their work once the weights exist.
-_SPENT = {
+SPENT_OPTIONS = {
     "checkpoint_activations": False,
     "offload_activations": False,
     "encoder_embed_path": None,
@@ -49,14 +50,18 @@ def describe(
         for name, value in flatten(dataclasses.asdict(model.cfg)).items()
         if not name.endswith("_name")
     }
+    options |= {name: bool(getattr(model.cfg, name, False)) for name in MARIAN_OPTIONS}
+    framing = _framing(task)
+    if options["starts_from_pad"]:
+        framing.start[0] = PAD
     return TrainedModel(
-        options=options | _SPENT,
+        options=options | SPENT_OPTIONS,
         weights=model.state_dict(),
         positions={side: _positions(getattr(model, side)) for side in ("encoder", "decoder")},
         task_state=task_state,
         subwords=task.subwords,
         language_tokens={code: get_lang_tok(code, task.args.lang_tok_style) for code in task.langs},
-        framing=_framing(task),
+        framing=framing,
         pairs=list(pairs),
     )
 

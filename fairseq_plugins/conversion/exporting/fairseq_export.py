@@ -18,6 +18,7 @@ from fairseq_plugins.checkpoints.stored_languages import (
     TOKEN_SETTINGS,
     stored_settings,
 )
+from fairseq_plugins.config.model_options import MARIAN_OPTIONS
 from fairseq_plugins.config.nodes import flag
 from fairseq_plugins.conversion.exporting.samples import log_probs
 from fairseq_plugins.tasks.task_options import to_stock_args
@@ -69,6 +70,13 @@ class FairseqWriter(ModelWriter):
         self._own_dictionaries = {f"{side}_dict": f"{side}_dict.txt" for side in sides}
 
     def obstacles(self) -> Iterator[str]:
+        options, subwords = self.source.options, self.source.subwords
+        lacking = [flag(name) for name in MARIAN_OPTIONS if options[name]]
+        lacking += ["--activation-fn swish"] * (options["activation_fn"] == "swish")
+        if lacking:
+            yield f"It has {', '.join(lacking)}, which fairseq's Transformer lacks."
+        if subwords and subwords.target_model:
+            yield "Its sources and targets have different subword models, and fairseq takes one."
         if self._settings["keep_source_eos"]:
             yield (
                 "Its sources end with both </s> and a language token, as mBART-25's do, and "
@@ -97,7 +105,8 @@ class FairseqWriter(ModelWriter):
     def _config(self) -> dict[str, Any]:
         source, pair = self.source, self.source.pairs[0]
         cfg = default_config()
-        cfg["model"] = {"_name": "transformer", "arch": "transformer", **source.options}
+        options = {k: value for k, value in source.options.items() if k not in MARIAN_OPTIONS}
+        cfg["model"] = {"_name": "transformer", "arch": "transformer", **options}
         # Only this keeps a post-norm encoder off fairseq's fast path, which crashes on torch 2.
         cfg["model"]["checkpoint_activations"] = not source.options["encoder_normalize_before"]
         task = inference_config(

@@ -13,11 +13,12 @@ from fairseq_plugins.conversion.importing.model_folder import (
     write_folder,
 )
 from fsdp_mt.corpus.draft import drafted
+from fsdp_mt.corpus.pairs import Pair, parse_pairs
 from fsdp_mt.errors import CheckpointError, OptionError
 from fsdp_mt.interop.foreign_files import ADAPTER_CONFIG, HUB_NAME, why_not_importable
-from fsdp_mt.interop.pretrained_model import PretrainedModel
+from fsdp_mt.interop.pretrained_model import Original, PretrainedModel
 
-_MOST_LANGUAGES_NAMED = 8
+_MOST_NAMED = 8
 
 
 def import_model(source: str, out: Path, given: Companions, trust: bool = False) -> list[str]:
@@ -25,13 +26,7 @@ def import_model(source: str, out: Path, given: Companions, trust: bool = False)
     original = None
     notes: list[str] = []
     if _is_of_transformers(source):
-        if any(given):
-            raise OptionError(f"{source} has its own tokenizer. Drop --dict, --spm and --langs.")
-        if not importlib.util.find_spec("transformers"):
-            raise OptionError("This source needs transformers. Run `pip install transformers`.")
-        from fsdp_mt.interop.hf.hf_reader import HfModel
-
-        original = HfModel(source)
+        original = _open(source, given)
         pretrained = original.published()
     else:
         pretrained, notes = read_stock(Path(source), given, trust)
@@ -44,6 +39,31 @@ def import_model(source: str, out: Path, given: Companions, trust: bool = False)
         write_folder(with_language_tokens(checkpoint), draft)
     sizes = {each.data_ptr(): each.numel() for each in model.parameters()}  # tied ones once
     return [*notes, *_summary(pretrained, sum(sizes.values()))]
+
+
+def _open(source: str, given: Companions) -> Original:
+    if given.dictionaries or given.subword_model:
+        raise OptionError(f"{source} has its own tokenizer. Drop --dict and --spm.")
+    if not importlib.util.find_spec("transformers"):
+        raise OptionError("This source needs transformers. Run `pip install transformers`.")
+    from fsdp_mt.interop.hf.hf_files import load_config
+    from fsdp_mt.interop.hf.hf_reader import HfModel
+    from fsdp_mt.interop.marian.marian_layout import MODEL_TYPE
+    from fsdp_mt.interop.marian.marian_reader import MarianModel
+
+    config = load_config(source)
+    if config.model_type == MODEL_TYPE:
+        return MarianModel(source, config.to_dict(), _directions(given.languages))
+    if given.languages:
+        raise OptionError(f"{source} has its own tokenizer, with its languages. Drop --langs.")
+    return HfModel(source, config)
+
+
+def _directions(text: str | None) -> list[Pair]:
+    """Pairs, or as for a bilingual model of fairseq, SOURCE,TARGET."""
+    if text and "-" not in text and text.count(",") == 1:
+        text = text.replace(",", "-")
+    return parse_pairs(text) if text else []
 
 
 def _is_of_transformers(source: str) -> bool:
@@ -63,12 +83,14 @@ def _is_of_transformers(source: str) -> bool:
 
 def _summary(pretrained: PretrainedModel, parameters: int) -> list[str]:
     options, codes = pretrained.options, pretrained.settings["langs"]
-    more = len(codes) - _MOST_LANGUAGES_NAMED
+    more = len(codes) - _MOST_NAMED
     unused = sum(symbol.startswith("madeupword") for symbol in pretrained.target_symbols)
+    directions = pretrained.directions
     return [
         f"{parameters:,} parameters, in {options['encoder_layers']}+{options['decoder_layers']} "
         f"layers of width {options['encoder_embed_dim']}.",
         f"{len(pretrained.target_symbols):,} symbols, of which {unused} are padding.",
-        f"Languages: {', '.join(codes[:_MOST_LANGUAGES_NAMED])}"
+        f"Languages: {', '.join(codes[:_MOST_NAMED])}"
         + (f" and {more} more, in langs.txt." if more > 0 else "."),
+        *([f"Directions: {', '.join(directions)}."] if 0 < len(directions) <= _MOST_NAMED else []),
     ]

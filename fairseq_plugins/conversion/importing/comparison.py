@@ -1,16 +1,14 @@
 """Checks an import against the model and the tokenizer of transformers that it came from."""
 
 import random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fsdp_mt.corpus.pairs import Pair
 from fsdp_mt.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from fsdp_mt.interop.hf.hf_reader import HfModel
+from fsdp_mt.interop.pretrained_model import Original
 
 _SENTENCES = 20
 _WORDS = 4
@@ -21,23 +19,23 @@ _TOLERANCE = 1e-3  # of the largest logit
 
 
 @torch.no_grad()
-def compare(original: "HfModel", task: FsdpTranslationTask, model: Any) -> str:
+def compare(original: Original, task: FsdpTranslationTask, model: Any) -> str:
     """Refuse an import that reads or computes something else. Returns what was found."""
     subwords, dictionary, draw = task.subwords, task.source_dictionary, random.Random(0)
     words = dictionary.symbols[dictionary.nspecial : _COMMONEST]
     if subwords:
         words = [subwords.decode([piece]).strip() for piece in words]
     words = [word for word in words if word.isalnum() and not word.startswith("madeupword")]
-    alike, gaps, sizes = 0, [], []
+    alike, gaps, sizes, languages = 0, [], [], original.marked_languages or task.langs
     for _ in range(_SENTENCES):
-        text, language = " ".join(draw.choices(words or ["a"], k=_WORDS)), draw.choice(task.langs)
+        text, language = " ".join(draw.choices(words or ["a"], k=_WORDS)), draw.choice(languages)
         pieces = subwords.encode([text])[0] if subwords else text.split()
         tokens = torch.tensor([*map(dictionary.index, pieces), dictionary.eos()])
         direction = task.for_direction(Pair(language, language))
         dataset = direction.build_dataset_for_inference([tokens], [len(tokens)])
         source = dataset.collater([dataset[0]])["net_input"]["src_tokens"]
         own = (tokens[:-1] if original.is_general else source[0]).tolist()
-        other = original.languages.encode(text, language)
+        other = original.encode(text, language)
         if _spelling(own, dictionary) != _spelling(other, dictionary):
             raise CheckpointError(
                 f"Nothing was written, as the import failed its check: {text!r} gets the ids "

@@ -46,6 +46,7 @@ def read_vocabulary(
         if given.dictionaries or given.languages:
             raise OptionError(f"{path} carries its vocabulary. Drop --dict and --langs.")
         fields = {key: own[key] for key in ("source_symbols", "target_symbols", "subword_model")}
+        fields |= {key: own.get(key) for key in ("target_subword_model", "hf_symbols")}
         if given.subword_model:
             fields["subword_model"] = _subwords(given.subword_model, own["source_symbols"])
         fields |= {"settings": settings, "hf_tokenizer": own.get("hf_tokenizer")}

@@ -46,8 +46,10 @@ def as_checkpoint(pretrained: PretrainedModel) -> Checkpoint:
         "subword_model": pretrained.subword_model,
         "hf_tokenizer": pretrained.hf_tokenizer,
     }
+    rare = {key: getattr(pretrained, key) for key in ("target_subword_model", "hf_symbols")}
+    task_state |= {key: value for key, value in rare.items() if value}
     cfg = default_config()
-    cfg["model"] = complete_options(Namespace(_name="fsdp_transformer", **pretrained.options))
+    cfg["model"] = complete_options(Namespace(**{"_name": "fsdp_transformer"} | pretrained.options))
     cfg["task"] = task | {"_name": "fsdp_translation", "lang_pairs": directions[:1]}
     return Checkpoint(Path(_CHECKPOINT), model_state(cfg, pretrained.weights, task_state))
 
@@ -71,22 +73,28 @@ def _task_of(checkpoint: Checkpoint) -> FsdpTranslationTask:
 
 def build(checkpoint: Checkpoint, source: str) -> tuple[FsdpTranslationTask, Any]:
     """The task, and a model that computes with the checkpoint's own tensors, if they fit."""
-    task = _task_of(checkpoint)
-    try:
-        with torch.device("meta"):
-            model = task.build_model(OmegaConf.create(checkpoint.model_node))
-    except OptionError as error:
-        raise CheckpointError(f"{source} can't be imported.\n{error}") from error
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    if problems := misfits(checkpoint.weights, shapes):
-        raise CheckpointError(
-            "\n".join([f"The weights of {source} are not those of a plain Transformer.", *problems])
-        )
+    task, model = build_empty(checkpoint, source, "imported")
     torch.nn.Module.load_state_dict(model, checkpoint.weights, assign=True)
     for module in model.modules():
         if isinstance(module, SinusoidalPositionalEmbedding):
             module.weights = None  # it makes them again
     return task, model.eval()
+
+
+def build_empty(checkpoint: Checkpoint, source: str, fate: str) -> tuple[FsdpTranslationTask, Any]:
+    """The same with a model that has only shapes. `fate` is what then can't be done, in errors."""
+    task = _task_of(checkpoint)
+    try:
+        with torch.device("meta"):
+            model = task.build_model(OmegaConf.create(checkpoint.model_node))
+    except OptionError as error:
+        raise CheckpointError(f"{source} can't be {fate}.\n{error}") from error
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if problems := misfits(checkpoint.weights, shapes):
+        raise CheckpointError(
+            "\n".join([f"The weights of {source} are not those of a plain Transformer.", *problems])
+        )
+    return task, model
 
 
 def write_folder(checkpoint: Checkpoint, folder: Path) -> None:
@@ -100,5 +108,5 @@ def write_folder(checkpoint: Checkpoint, folder: Path) -> None:
         texts[name] = dictionary_text(task[f"{side}_symbols"])
     for name, text in texts.items():
         (folder / name).write_bytes(text.encode())
-    if task["subword_model"]:
-        (folder / SUBWORD_MODEL).write_bytes(task["subword_model"])
+    if subwords := checkpoint.subwords:
+        subwords.save(folder / SUBWORD_MODEL)

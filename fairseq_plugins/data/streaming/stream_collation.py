@@ -29,7 +29,10 @@ class Marks(NamedTuple):
 
 
 class StreamCollater:
-    """`id_offsets` has a number for each source, which a batch's `id` adds to the line."""
+    """Args:
+    id_offsets: a number for each source, which a batch's `id` adds to the line.
+    resamplers: none, one for both sides, or one for each.
+    """
 
     def __init__(
         self,
@@ -37,9 +40,10 @@ class StreamCollater:
         marks: Sequence[Marks],
         id_offsets: Sequence[int],
         form: BatchFormat,
-        resampler: Resampler | None = None,
+        resamplers: Sequence[Resampler] = (),
     ) -> None:
-        self.sources, self._format, self._resampler = sources, form, resampler
+        self.sources, self._format = sources, form
+        self._resamplers = [*resamplers[:1], *resamplers[-1:]]
         prefixes, suffixes, ends, target_prefixes, starts = zip(*marks, strict=True)
         # (2, sources)
         self.added = np.array(
@@ -58,14 +62,14 @@ class StreamCollater:
         """Subwords are sampled only with `limits`, within which the batch then stays."""
         texts = self._read(sentences)
         added = self.added[:, sentences.sources]
-        if self._resampler and limits:
+        if self._resamplers and limits:
             rng = np.random.default_rng(seed)
             longest = (limits.longest_source, limits.longest_target)
             width = sys.maxsize if limits.rows else limits.tokens // sentences.number
             texts = [
                 within(
                     text,
-                    self._resampler.sample(text, rng),
+                    self._resamplers[side].sample(text, rng),
                     min(longest[side], width) - added[side],
                     limits.tokens - added[side].sum(),
                 )
@@ -87,12 +91,13 @@ class StreamCollater:
 
     def stretch(self, sentences: Sentences, in_rows: bool) -> float:
         """The room that sampling needs: for all sentences together in rows, and else for most."""
-        if not self._resampler:
+        if not self._resamplers:
             return 1.0
         sentences, rng = sentences.at(slice(_STRETCH_SAMPLE)), np.random.default_rng(0)
         texts, added = self._read(sentences), self.added[:, sentences.sources]
         plain = np.array([text.lengths for text in texts]) + added
-        sampled = np.array([self._resampler.sample(text, rng).lengths for text in texts]) + added
+        sides = zip(self._resamplers, texts, strict=True)
+        sampled = np.array([each.sample(text, rng).lengths for each, text in sides]) + added
         if in_rows:
             return max(1.0, float(sampled.sum(axis=1).max() / plain.sum(axis=1).max()))
         return max(1.0, float(np.quantile(sampled.max(axis=0) / plain.max(axis=0), 0.9)))

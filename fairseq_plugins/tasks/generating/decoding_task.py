@@ -39,13 +39,20 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
     """fairseq's multilingual task, with all the arguments that other tasks decode with."""
 
     subword_model: bytes | None = None
+    target_subword_model: bytes | None = None  # only where the targets have their own
     root: DictConfig | None = None  # the whole config, if fairseq has set the task up
     source_tag: tuple[int, ...] = ()  # the id, if any, with which each text to translate starts
     _input_size = 0  # of the latest sentences that came from no file
 
     @functools.cached_property
     def subwords(self) -> Subwords | None:
-        return Subwords(self.subword_model) if self.subword_model else None
+        model = self.subword_model
+        return Subwords(model, self.target_subword_model) if model else None
+
+    def use_subwords(self, subwords: Subwords | None) -> None:
+        self.subwords = subwords
+        self.subword_model = subwords.model if subwords else None
+        self.target_subword_model = subwords.target_model if subwords else None
 
     @functools.cached_property
     def tags(self) -> dict[str, int]:
@@ -148,7 +155,7 @@ class DecodingTask(TranslationMultiSimpleEpochTask):
             settle(self._caller, args, self.root)
         is_typed = self._caller == "fairseq-interactive" and self.root is not None
         if is_typed and getattr(args, "constraints", None) and self.subwords:
-            self._replace_in_dictionary("encode_line", encode_phrase, self.subwords)
+            self._replace_in_dictionary("encode_line", encode_phrase, self.subwords.target)
         if getattr(args, "prefix_size", 0) and self.datasets and self.args.left_pad_target:
             raise OptionError("--prefix-size would take the padding of --left-pad-target True.")
         extra = dict(extra_gen_cls_kwargs or {})

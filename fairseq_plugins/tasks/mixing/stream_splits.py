@@ -39,7 +39,7 @@ def training_stream(task: Any) -> TrainingStream:
     args = task.args
     sources = sources_of(args, args.train_subset, with_parts=True)
     schedule = Schedule.of(sources, temperature_of(args), stages_of(args))
-    resampler = None
+    resamplers = []
     if args.subword_sampling:
         if not task.subword_model:
             raise OptionError(
@@ -49,8 +49,9 @@ def training_stream(task: Any) -> TrainingStream:
         if task.source_dictionary != task.target_dictionary:
             raise OptionError("--subword-sampling needs one dictionary for sources and targets.")
         symbols = task.source_dictionary.symbols
-        resampler = Resampler(task.subword_model, symbols, args.subword_sampling)
-    return TrainingStream(_collater(task, sources, resampler), schedule, args.virtual_epoch_size)
+        models = filter(None, (task.subword_model, task.target_subword_model))
+        resamplers = [Resampler(model, symbols, args.subword_sampling) for model in models]
+    return TrainingStream(_collater(task, sources, resamplers), schedule, args.virtual_epoch_size)
 
 
 def validation_set(task: Any, split: str, with_parts: bool) -> ValidationSet:
@@ -58,7 +59,7 @@ def validation_set(task: Any, split: str, with_parts: bool) -> ValidationSet:
 
 
 def _collater(
-    task: Any, sources: Sequence[Source], resampler: Resampler | None = None
+    task: Any, sources: Sequence[Source], resamplers: Sequence[Resampler] = ()
 ) -> StreamCollater:
     args, dictionary = task.args, task.source_dictionary
     form = BatchFormat(
@@ -68,7 +69,7 @@ def _collater(
         has_target_id=False,
     )
     offsets = [task.log_rows.id_offset(str(each.pair), each.corpus) for each in sources]
-    return StreamCollater(sources, [_marks(task, s) for s in sources], offsets, form, resampler)
+    return StreamCollater(sources, [_marks(task, s) for s in sources], offsets, form, resamplers)
 
 
 def _marks(task: Any, source: Source) -> Marks:

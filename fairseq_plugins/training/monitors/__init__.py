@@ -6,6 +6,7 @@ from fairseq_plugins.tasks.translation import FsdpTranslationTask
 from fairseq_plugins.training.callback import Callback
 from fairseq_plugins.training.monitors.best_metric import check_best_metric
 from fairseq_plugins.training.monitors.eager_share import EagerShare
+from fairseq_plugins.training.monitors.finetuning_gains import FinetuningGains
 from fairseq_plugins.training.monitors.memory import MemoryPeaks
 from fairseq_plugins.training.monitors.per_direction import PerDirection
 from fairseq_plugins.training.monitors.scores import ValidationScores
@@ -21,6 +22,8 @@ def monitors_for(trainer: Trainer, display: Display | None = None) -> Iterator[C
     yield MemoryPeaks(trainer)
     if direction_log := getattr(task, "direction_log", None):
         yield PerDirection(trainer, direction_log)
+        if settings.validation and settings.checkpoints.finetune_from_model:
+            yield FinetuningGains(trainer, settings.validation)
     yield TimeLeft(trainer, display)
     if settings.sharding and settings.sharding.cuda_graph:
         yield EagerShare()

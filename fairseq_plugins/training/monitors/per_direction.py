@@ -79,10 +79,9 @@ class PerDirection(Callback):
             return
         sums = found[_SUMS].sum.numpy()
         columns = {"share": sums[:, 0] / sums[:, 0].sum()} if tag == "train_inner" else {}
-        columns |= {"loss": _losses(sums)} if self._log.has_losses else {}
-        for key in found:
-            if key.startswith(HIDDEN) and key != _SUMS:
-                columns[key.removeprefix(HIDDEN)] = found[key].sum.numpy()
+        columns |= hidden_columns(found)
+        if not self._log.has_losses:
+            del columns["loss"]
         line = {"tag": tag, "num_updates": self._trainer.get_num_updates()} | {
             name: {
                 direction: float(f"{value:.5g}")
@@ -93,6 +92,13 @@ class PerDirection(Callback):
         }
         with self._path.open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
+
+
+def hidden_columns(found: meters.MetersDict) -> dict[str, np.ndarray]:
+    """Each direction's loss and scores, in a run that has too many to log them."""
+    hidden = {key: found[key].sum.numpy() for key in found if key.startswith(HIDDEN)}
+    columns = {"loss": _losses(hidden.pop(_SUMS))} if _SUMS in hidden else {}
+    return columns | {key.removeprefix(HIDDEN): column for key, column in hidden.items()}
 
 
 def _losses(sums: np.ndarray) -> np.ndarray:

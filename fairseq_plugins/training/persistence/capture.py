@@ -33,6 +33,7 @@ def capture(trainer: Trainer, gather: bool) -> State:
         meters=meters,
         training_time=trainer.cumulative_training_time(),
         averages=_averages(trainer, gather),
+        start_scores=trainer.start_scores,
     ).added_to(model_state(as_dict(trainer.cfg), weights, trainer.task.state_dict()))
 
 

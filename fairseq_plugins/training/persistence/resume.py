@@ -84,6 +84,7 @@ def restore(
             # The loop saves before it tells the scheduler how the epoch went.
             trainer.lr_step(position["epoch"] - 1, checkpoint.last_score)
 
+    trainer.start_scores = {} if reset_optimizer else checkpoint.start_scores
     trainer.restart_clock(checkpoint.training_time)
     trainer.lr_step(position["epoch"])
     if checkpoint.meters is not None and is_mid_epoch and not reset_meters:

@@ -71,7 +71,7 @@ def add(
             scratch = stack.enter_context(_draft(out))
         new = transaction.begin(scratch / "stage")
         symbols = _symbols(next(iter(corpora.values())), reading.pairs)
-        subwords = Subwords.load(out / SUBWORD_MODEL)
+        subwords = Subwords.load_both(out / SUBWORD_MODEL)
         found = {name: find_corpora(paths[name], reading) for name in addition.splits}
         reserved = Reserved(
             hashes_in(known, "test"), hashes_in(known, "valid"), validated_pairs(corpora, addition)

@@ -12,6 +12,7 @@ from fsdp_mt.corpus.folder import (
     REPORT,
     SPLITS,
     SUBWORD_MODEL,
+    TARGET_SUBWORD_MODEL,
     Manifest,
     dictionary_file,
 )
@@ -30,14 +31,16 @@ def merge(new: Path, corpora: Mapping[str, Standing], addition: Addition, summar
     """`new` is laid out as the data folder is, and has the files that `summary` describes."""
     (first_name, first), *_ = corpora.items()
     place = place_of(addition.corpus, corpora)
+    has_two = first.manifest.has_target_model
     own = corpora.get(addition.corpus) or Standing(
-        first.path / place, Manifest([], addition.corpus), {}
+        first.path / place, Manifest([], addition.corpus, has_target_model=has_two), {}
     )
     added = {split: parse_pairs(",".join(entries)) for split, entries in summary["splits"].items()}
     for split, pairs in added.items():
         _part_from_reverses(new / place, own, split, pairs)
 
-    shared = {place / SUBWORD_MODEL: first.path / SUBWORD_MODEL}
+    models = [SUBWORD_MODEL, *[TARGET_SUBWORD_MODEL] * has_two]
+    shared = {place / name: first.path / name for name in models}
     for language in {language for pair in addition.pairs for language in pair}:
         shared |= {dictionary_file(each, language): first.dictionary for each in (Path(), place)}
     for name, source in shared.items():

@@ -16,11 +16,12 @@ from fsdp_mt.corpus.preparation.prepare_options import FilterOptions, SubwordOpt
 from fsdp_mt.corpus.preparation.split_files import SplitFiles
 from fsdp_mt.corpus.preparation.splits import Split, gather_splits
 from fsdp_mt.corpus.preparation.subword_sample import balanced_sample
-from fsdp_mt.corpus.preparation.vocabulary_extension import extend_vocabulary
+from fsdp_mt.corpus.preparation.vocabulary_extension import Extension
 from fsdp_mt.corpus.preparation.worker_pool import WorkerPool
 from fsdp_mt.corpus.readers.read_options import ReadOptions
 from fsdp_mt.corpus.readers.sources import find_corpora
 from fsdp_mt.corpus.subwords import Subwords, TooFewPiecesError
+from fsdp_mt.errors import OptionError
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,11 @@ def prepare(
     given = Subwords.load(vocabulary.model) if vocabulary.model else None
     base, codes = vocabulary.base, (code for pair in reading.pairs for code in pair)
     languages = new_languages(codes, base.languages) if base else []
+    if vocabulary.new_pieces and not languages:
+        raise OptionError(
+            "--new-pieces learns from the languages that the model lacks, and it has all of "
+            "--pairs. Drop the option."
+        )
     found = {name: find_corpora(where, reading) for name, where in paths.items() if where}
     with (
         drafted(out, overwrite) as (draft, scratch),
@@ -49,11 +55,14 @@ def prepare(
         splits = gather_splits(found, filters, scratch, workers)
         summary = {"filters": report.describe_filters(filters)}
         if base:
-            subwords, added = extend_vocabulary(base, languages, splits, scratch, workers)
+            extension = Extension(base, languages, splits, scratch, workers)
+            subwords, added = extension.extend(vocabulary)
             summary["added"] = {"languages": languages, "pieces": added}
+            if added:
+                summary["resegmented"] = extension.describe_changes(subwords)
         else:
             subwords = given or _train_subwords(splits, vocabulary, workers)
-        (draft / folder.SUBWORD_MODEL).write_bytes(subwords.model)
+        subwords.save(draft / folder.SUBWORD_MODEL)
         symbols = [*base.symbols, *added] if base else None
         files = SplitFiles(splits, subwords, symbols, scratch, workers)
         summary |= files.write(draft)
@@ -62,7 +71,10 @@ def prepare(
         for path in others:
             link_or_copy(first, path)
         report.write_report(draft, summary)
-        manifest = folder.Manifest(reading.pairs, None if corpus == folder.MAIN_CORPUS else corpus)
+        name = None if corpus == folder.MAIN_CORPUS else corpus
+        manifest = folder.Manifest(
+            reading.pairs, name, has_target_model=bool(subwords.target_model)
+        )
         (draft / folder.MANIFEST).write_text(manifest.text())
     return summary
 

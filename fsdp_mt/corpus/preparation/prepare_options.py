@@ -40,6 +40,7 @@ class TrainedVocabulary:
     subword_model: bytes
     symbols: list[str]  # by id, with the special ones and the language tokens
     languages: list[str]
+    target_subword_model: bytes | None = None  # if it is another
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class SubwordOptions:
     temperature: float = 5.0
     sample_size: int | None = None
     base: TrainedVocabulary | None = None
+    new_pieces: int | None = None  # for the languages that `base` lacks
 
     @property
     def sentences(self) -> int:

@@ -96,6 +96,17 @@ def _added_lines(report: Report) -> Iterator[str]:
         pieces = report["added"]["pieces"]
         shown = f": {_shown(pieces)}" if pieces else "."
         yield f"New to the model: {', '.join(languages)}, with {len(pieces):,} new pieces{shown}"
+    if changes := report.get("resegmented"):
+        for code, counts in changes["languages"].items():
+            yield (
+                f"{counts['changed']:,} of {counts['sentences']:,} validation and test sentences "
+                f"in {code} are now split differently."
+            )
+        if count := changes["pieces_of_known_characters"]:
+            yield (
+                f"{count:,} new pieces have only characters that the model knew, so text in any of "
+                "its languages may now be split differently."
+            )
 
 
 def _shown(texts: Iterable[str]) -> str:

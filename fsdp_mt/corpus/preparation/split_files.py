@@ -4,7 +4,8 @@ import collections
 import functools
 import json
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,13 +56,17 @@ class SplitFiles:
         scratch: Path,
         workers: WorkerPool,
     ) -> None:
-        (scratch / folder.SUBWORD_MODEL).write_bytes(subwords.model)
+        subwords.save(scratch / folder.SUBWORD_MODEL)
         (scratch / _SYMBOLS).write_text(json.dumps(symbols))
-        self.binarizer, self._splits = _tools(scratch)[1], splits
-        parts = united(part for split in splits for side in (0, 1) for part in split.parts(side))
+        self.binarizer = _tools(scratch, 0)[1]
+        self._splits = list(_one_way(splits)) if subwords.target_model else splits
+        self._models = (0, len(subwords.sides) - 1)  # the number of each side's
         with progress.counter("encoding") as bar:
-            for size in workers.map(functools.partial(_encode, scratch), parts):
-                bar.update(size)
+            for model in range(len(subwords.sides)):
+                sides = [side for side in (0, 1) if self._models[side] == model]
+                parts = united(p for s in self._splits for side in sides for p in s.parts(side))
+                for size in workers.map(functools.partial(_encode, scratch, model), parts):
+                    bar.update(size)
 
     def write(self, out: Path) -> report.Report:
         unknown: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -75,7 +80,8 @@ class SplitFiles:
                 for language, side in dict(zip(split.pair, (0, 1), strict=True)).items():
                     prefix = out / f"{split.name}.{split.pair}.{language}"
                     writer = DatasetWriter(prefix, self.binarizer.dtype)
-                    for encoded in map(_load, split.parts(side)):
+                    for part in split.parts(side):
+                        encoded = _load(part, self._models[side])
                         writer.add(encoded.text)
                         unknown[language].update("".join(encoded.text.unknown.values()))
                         lost[language].update(sorted("".join(encoded.lost.values())))
@@ -97,6 +103,14 @@ class SplitFiles:
         }
 
 
+def _one_way(splits: Sequence[Split]) -> Iterator[Split]:
+    """A text is split in one way as a source, and in another as a target."""
+    for split in splits:
+        yield replace(split, directions=split.directions[:1])
+        if split.directions[1:]:
+            yield replace(split.reversed(), warnings=[])
+
+
 def _write_raw(split: Split, side: int, out: Path, files: IdenticalFiles) -> None:
     own, *reverse = (folder.raw_files(out, split.name, pair) for pair in split.directions)
     own[side].parent.mkdir(exist_ok=True)
@@ -108,25 +122,25 @@ def _write_raw(split: Split, side: int, out: Path, files: IdenticalFiles) -> Non
 
 
 @functools.lru_cache(1)
-def _tools(scratch: Path) -> tuple[Subwords, Binarizer]:
+def _tools(scratch: Path, model: int) -> tuple[Subwords, Binarizer]:
     """Each process loads the model once. No two runs have the same scratch folder."""
-    subwords = Subwords.load(scratch / folder.SUBWORD_MODEL)
+    subwords = Subwords.load_both(scratch / folder.SUBWORD_MODEL).sides[model]
     return subwords, Binarizer(subwords, json.loads((scratch / _SYMBOLS).read_text()))
 
 
-def _encode(scratch: Path, part: Part) -> int:
-    (subwords, binarizer), lines = _tools(scratch), part.read()
+def _encode(scratch: Path, model: int, part: Part) -> int:
+    (subwords, binarizer), lines = _tools(scratch, model), part.read()
     encoded = _Encoded(part.places, binarizer.encode(lines), subwords.lost_characters(lines))
-    _encoded_file(part.batch).write_bytes(pickle.dumps(encoded))
+    _encoded_file(part.batch, model).write_bytes(pickle.dumps(encoded))
     return len(lines)
 
 
-def _load(part: Part) -> _Encoded:
-    return pickle.loads(_encoded_file(part.batch).read_bytes()).only(part.places)
+def _load(part: Part, model: int) -> _Encoded:
+    return pickle.loads(_encoded_file(part.batch, model).read_bytes()).only(part.places)
 
 
-def _encoded_file(batch: TextBatch) -> Path:
-    return batch.path.with_suffix(".encoded")
+def _encoded_file(batch: TextBatch, model: int) -> Path:
+    return batch.path.with_suffix(f".encoded{model}")
 
 
 def _renumbered(texts: Mapping[int, str], chosen: np.ndarray) -> dict[int, str]:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,12 +13,20 @@ from fsdp_mt.corpus.preparation.splits import Split
 _Sides = Sequence[tuple[Split, int]]  # where a language is: 0 for the source, 1 for the target
 
 
-def balanced_sample(train: Sequence[Split], temperature: float, most: int) -> list[str]:
+def balanced_sample(
+    train: Sequence[Split],
+    temperature: float,
+    most: int,
+    takes: Callable[[str, int], bool] = lambda language, side: True,
+) -> list[str]:
     """Sentences of every language, in a seeded order. One that is in many pairs counts once."""
     sides = collections.defaultdict(list)
     for split in train:
         for side, language in enumerate(split.pair):
-            sides[language].append((split, side))
+            if takes(language, side):
+                sides[language].append((split, side))
+    if not sides:
+        return []
     sizes = {language: len(_distinct_hashes(sides[language])) for language in sorted(sides)}
     sample: list[str] = []
     for language, quota in quotas(sizes, temperature, most).items():

@@ -14,7 +14,7 @@ from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.corpus.tags import tag_symbol
 from fsdp_mt.errors import CheckpointError, OptionError
 from fsdp_mt.interop.ctranslate2.ct2_manifest import MANIFEST, WEIGHTS, Ct2Manifest
-from fsdp_mt.interop.framing import EOS, PAD, SUBWORD_FILE
+from fsdp_mt.interop.framing import PAD, SUBWORD_FILE
 from fsdp_mt.translation.backend import (
     Backend,
     Batch,
@@ -43,14 +43,15 @@ class Ct2Backend(Backend):
         (folder,) = folders
         self._manifest = manifest = Ct2Manifest.read(folder)
         self.languages, self.pairs, self.tags = manifest.languages, manifest.pairs, manifest.tags
-        self.subwords = Subwords.load(folder / SUBWORD_FILE) if manifest.has_subwords else None
+        has_subwords = manifest.has_subwords
+        self.subwords = Subwords.load_both(folder / SUBWORD_FILE) if has_subwords else None
         self.files, self.ranks = [folder / WEIGHTS, folder / MANIFEST], ranks
         self._model = _load(folder, loading, ranks)
         self._halving = Halving(
             lambda error: isinstance(error, MemoryError) or "out of memory" in str(error)
         )
-        # The export starts every search from EOS by itself. Any other start comes as a prefix.
-        self._implied = int(manifest.framing.start[0] == EOS)
+        # The export starts every search by itself, unless that starts from a language token.
+        self._implied = int(manifest.framing.has_fixed_start)
 
     def check_search(self, options: SearchOptions, has_terms: bool) -> None:
         if lacking := options.given("seed", "max_length_ratio") + ["terms"] * has_terms:

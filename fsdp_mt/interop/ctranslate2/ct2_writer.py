@@ -10,9 +10,10 @@ import torch
 from ctranslate2 import specs
 from torch import Tensor
 
+from fsdp_mt.corpus.subwords import target_file
 from fsdp_mt.corpus.tags import tag_symbol
 from fsdp_mt.interop.ctranslate2.ct2_manifest import Ct2Manifest
-from fsdp_mt.interop.framing import EOS, SPECIALS, SUBWORD_FILE
+from fsdp_mt.interop.framing import EOS, PAD, SPECIALS, SUBWORD_FILE
 from fsdp_mt.interop.model_writer import BEAM, ModelWriter, Sample, as_code
 from fsdp_mt.interop.trained_model import TrainedModel
 
@@ -21,6 +22,7 @@ _ACTIVATIONS = {
     "gelu": specs.Activation.GELU,
     "gelu_accurate": specs.Activation.GELUTanh,
     "gelu_fast": specs.Activation.GELUTanh,
+    "swish": specs.Activation.SWISH,
     "tanh": specs.Activation.Tanh,
 }
 _INT8_TOLERANCE = 0.25  # in the mean log-probability: no rounding, but a wrong layout, is above it
@@ -50,6 +52,14 @@ def translate(lines, source="{source}", target="{target}", beam={beam}{tag}):
 
 {notes}"""
 
+_JOIN = """\
+target_subwords = sentencepiece.SentencePieceProcessor("{file}")
+
+
+def join(pieces):
+    return target_subwords.decode(pieces).replace("\\u2581", " ").strip()
+"""
+
 
 class Ct2Writer(ModelWriter):
     def __init__(self, model: TrainedModel, int8: bool) -> None:
@@ -57,7 +67,7 @@ class Ct2Writer(ModelWriter):
         self._int8 = int8
         self.caveat = _INT8_CAVEAT if int8 else ""
         # Any other first input depends on the direction, and so must come with each request.
-        self._given = 1 if model.framing.start[0] == EOS else 0
+        self._given = int(model.framing.has_fixed_start)
 
     def obstacles(self) -> Iterator[str]:
         yield from self.source.fairseq_only_parts()
@@ -73,14 +83,16 @@ class Ct2Writer(ModelWriter):
         spec.encoder.embeddings[0].weight = model.weights["encoder.embed_tokens.weight"]
         spec.decoder.embeddings.weight = model.weights["decoder.embed_tokens.weight"]
         spec.decoder.projection.weight = model.weights["decoder.output_projection.weight"]
+        if model.options["output_bias"]:
+            spec.decoder.projection.bias = model.weights["decoder.output_projection.bias"]
         spec.register_source_vocabulary(model.source_symbols)
         spec.register_target_vocabulary(model.target_symbols)
-        spec.config.decoder_start_token = EOS if self._given else None
+        spec.config.decoder_start_token = model.framing.start[0] if self._given else None
         spec.validate()
         spec.optimize("int8" if self._int8 else None)  # which scales the model's weights in place
         spec.save(str(folder))
         if model.subwords:
-            (folder / SUBWORD_FILE).write_bytes(model.subwords.model)
+            model.subwords.save(folder / SUBWORD_FILE)
         Ct2Manifest(
             languages=list(model.language_tokens),
             pairs=model.pairs,
@@ -140,11 +152,15 @@ class Ct2Writer(ModelWriter):
             fields["subwords"] = (
                 f'subwords = sentencepiece.SentencePieceProcessor("{SUBWORD_FILE}")\n'
             )
-        fields |= {"tag": "", "tagging": "", "suppressed": ""}
+        if model.subwords and model.subwords.target_model:
+            fields["join"] = "join"
+            fields["subwords"] += _JOIN.format(file=target_file(Path(SUBWORD_FILE)))
+        fields |= {"tag": "", "tagging": ""}
+        suppressed = [f'["{PAD}"]'] if framing.start[0] == PAD else []  # it has a likely logit
         if model.tags:
             tags = json.dumps({name: [tag_symbol(name)] for name in model.tags}, ensure_ascii=False)
             fields["tag"], fields["tagging"] = ", tag=None", f"tags = {tags}\n    "
-            fields["suppressed"] = ', "suppress_sequences": list(tags.values())'
+            suppressed.append("*tags.values()")
             pieces = f"*(tags[tag] if tag else []), {pieces}"
         if prefix := framing.start[self._given :]:
             options = f"[[{', '.join(map(as_code, prefix))}]] * len(lines), {options}"
@@ -159,6 +175,7 @@ class Ct2Writer(ModelWriter):
             framed=", ".join([*map(as_code, framing.before), pieces, *map(as_code, framing.after)]),
             options=options,
             text=text,
+            suppressed=f', "suppress_sequences": [{", ".join(suppressed)}]' if suppressed else "",
             notes="\n".join(filter(None, (model.note_on_tags, self.caveat))),
         )
 

@@ -46,20 +46,22 @@ _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_fast": "gelu_new",
     "gelu_accurate": "gelu_new",
+    "swish": "swish",
     "tanh": "tanh",
     "linear": "linear",
 }
 _OUR_ACTIVATIONS = {theirs: ours for ours, theirs in _ACTIVATIONS.items()} | {
     "gelu_fast": "gelu_accurate",
     "gelu_pytorch_tanh": "gelu_accurate",
+    "silu": "swish",
 }
 EMBEDDINGS = {
     "encoder.embed_tokens.weight": "model.encoder.embed_tokens.weight",
     "decoder.embed_tokens.weight": "model.decoder.embed_tokens.weight",
     "decoder.output_projection.weight": "lm_head.weight",
 }
-_SHARED = "model.shared.weight"
-_LOGITS_BIAS = "final_logits_bias"
+SHARED = "model.shared.weight"
+LOGITS_BIAS = "final_logits_bias"
 _NO_WEIGHT = re.compile(r".*\.(version|embed_positions\.(_float_tensor|weights))")
 
 
@@ -88,6 +90,12 @@ def obstacles(options: Mapping[str, Any]) -> Iterator[str]:
     limits = (options["max_source_positions"], options["max_target_positions"])
     if learned == {True} and limits[0] != limits[1]:
         yield "It has {} source and {} target positions, and mBART has one number.".format(*limits)
+    for name in filter(options.get, ("output_bias", "starts_from_pad")):
+        yield f"It has Marian's --{name.replace('_', '-')}, but not its --marian-positions."
+    yield from activation_obstacles(options)
+
+
+def activation_obstacles(options: Mapping[str, Any]) -> Iterator[str]:
     if options["activation_fn"] not in _ACTIVATIONS:
         yield f"transformers has no activation like {options['activation_fn']}."
 
@@ -99,14 +107,21 @@ def to_hf_config(options: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
         "model_type": kind,
         "architectures": [_CLASSES[kind]],
         "vocab_size": vocab_size,
+        **sizes_to_hf(options),
+        "tie_word_embeddings": bool(options["share_all_embeddings"]),
+        **_SPECIAL_IDS,
+    }
+
+
+def sizes_to_hf(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a config that all of transformers' translation models spell alike."""
+    return {
         **{theirs: options[ours] for ours, theirs in _OPTIONS.items()},
         "max_position_embeddings": max(
             options["max_source_positions"], options["max_target_positions"]
         ),
         "activation_function": _ACTIVATIONS[options["activation_fn"]],
         "scale_embedding": not options["no_scale_embedding"],
-        "tie_word_embeddings": bool(options["share_all_embeddings"]),
-        **_SPECIAL_IDS,
     }
 
 
@@ -119,26 +134,34 @@ def from_hf_config(config: Mapping[str, Any]) -> dict[str, Any]:
     kind = config.get("model_type")
     if kind not in _LAYOUTS:
         raise CheckpointError(
-            f"The model's type is {kind}. Only m2m_100, which includes NLLB, and mbart are known."
+            f"The model's type is {kind}. Only m2m_100, which includes NLLB, mbart and marian are "
+            "known."
         )
-    if config["activation_function"] not in _OUR_ACTIVATIONS:
-        raise CheckpointError(f"fairseq has no activation like {config['activation_function']!r}.")
-    for name in ("dropout", "attention_dropout", "activation_dropout"):
-        if not 0 <= config[name] <= 1:
-            raise CheckpointError(f"The model's {name} is {config[name]}, and not from 0 to 1.")
+    sizes = sizes_from_hf(config)
     for name, number in _SPECIAL_IDS.items():
         if config[name] != number:
             raise CheckpointError(f"The model's {name} is {config[name]}, and fairseq's {number}.")
     is_tied = config.get("tie_word_embeddings", True)
     return {
         **_LAYOUTS[kind],
+        **sizes,
+        "share_all_embeddings": is_tied,
+        "share_decoder_input_output_embed": is_tied,
+    }
+
+
+def sizes_from_hf(config: Mapping[str, Any]) -> dict[str, Any]:
+    if config["activation_function"] not in _OUR_ACTIVATIONS:
+        raise CheckpointError(f"fairseq has no activation like {config['activation_function']!r}.")
+    for name in ("dropout", "attention_dropout", "activation_dropout"):
+        if not 0 <= config[name] <= 1:
+            raise CheckpointError(f"The model's {name} is {config[name]}, and not from 0 to 1.")
+    return {
         **{ours: config[theirs] for ours, theirs in _OPTIONS.items()},
         "max_source_positions": config["max_position_embeddings"],
         "max_target_positions": config["max_position_embeddings"],
         "activation_fn": _OUR_ACTIVATIONS[config["activation_function"]],
         "no_scale_embedding": not config["scale_embedding"],
-        "share_all_embeddings": is_tied,
-        "share_decoder_input_output_embed": is_tied,
     }
 
 
@@ -149,9 +172,9 @@ def to_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> d
         for name, tensor in weights.items()
         if not _NO_WEIGHT.fullmatch(name)
     }
-    theirs[_SHARED] = weights["encoder.embed_tokens.weight"]
+    theirs[SHARED] = weights["encoder.embed_tokens.weight"]
     if config["model_type"] == "mbart":
-        theirs[_LOGITS_BIAS] = theirs[_SHARED].new_zeros(1, config["vocab_size"])
+        theirs[LOGITS_BIAS] = theirs[SHARED].new_zeros(1, config["vocab_size"])
     return theirs
 
 
@@ -167,22 +190,28 @@ def to_hf_file(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict
 
 def from_hf_weights(weights: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """The whole state dict of our model, from one of theirs, which may hold tied weights once."""
-    if _LOGITS_BIAS in weights and weights[_LOGITS_BIAS].any():
-        raise CheckpointError(f"The model's {_LOGITS_BIAS} is not zero, and fairseq has none.")
-    tables = [name for name in (_SHARED, *EMBEDDINGS.values()) if name in weights]
+    if LOGITS_BIAS in weights and weights[LOGITS_BIAS].any():
+        raise CheckpointError(f"The model's {LOGITS_BIAS} is not zero, and fairseq has none.")
+    tables = [name for name in (SHARED, *EMBEDDINGS.values()) if name in weights]
     if not tables:
-        raise CheckpointError(f"The model has no {_SHARED}, so it is not a translation model.")
+        raise CheckpointError(f"The model has no {SHARED}, so it is not a translation model.")
     ours = {
         name.removeprefix("model."): tensor
         for name, tensor in weights.items()
-        if name not in (*tables, _LOGITS_BIAS) and not _NO_WEIGHT.fullmatch(name)
+        if name not in (*tables, LOGITS_BIAS) and not _NO_WEIGHT.fullmatch(name)
     }
     is_tied = config.get("tie_word_embeddings", True)
     for name, theirs in EMBEDDINGS.items():
         ours[name] = weights[tables[0] if is_tied or theirs not in weights else theirs]
+    return ours | fairseq_markers(has_sinusoids=config["model_type"] == "m2m_100")
+
+
+def fairseq_markers(has_sinusoids: bool) -> dict[str, Tensor]:
+    """The entries of our state dict that are no weights."""
+    markers = {}
     for side in ("encoder", "decoder"):
         # Without its version, fairseq takes a file for an old one, and drops the last layer norm.
-        ours[f"{side}.version"] = torch.tensor([3.0])
-        if config["model_type"] == "m2m_100":
-            ours[f"{side}.embed_positions._float_tensor"] = torch.zeros(1)
-    return ours
+        markers[f"{side}.version"] = torch.tensor([3.0])
+        if has_sinusoids:
+            markers[f"{side}.embed_positions._float_tensor"] = torch.zeros(1)
+    return markers

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from fsdp_mt.corpus.subwords import Subwords
@@ -17,12 +16,13 @@ class Pieces:
     """The inside of a sentencepiece model."""
 
     def __init__(self, subwords: Subwords) -> None:
-        proto = sentencepiece_model_pb2.ModelProto.FromString(subwords.model)
+        proto = subwords.proto()
         kinds, trainer = proto.SentencePiece, proto.trainer_spec
         self.kind: str = trainer.ModelType.Name(trainer.model_type).lower()
         self.marks_word_ends: bool = trainer.treat_whitespace_as_suffix
         self.normalizer = proto.normalizer_spec
         self.bytes = {each.piece for each in proto.pieces if each.type == kinds.BYTE}
+        self._has_unused = any(each.type == kinds.UNUSED for each in proto.pieces)
         self.scores: dict[str, float] = {
             each.piece: each.score
             for each in proto.pieces
@@ -32,7 +32,7 @@ class Pieces:
     def are_among(self, symbols: Collection[str]) -> bool:
         """Not so if a dictionary was counted from text. Pieces with a line break don't matter."""
         missing = {*self.scores, *self.bytes}.difference(symbols)
-        return all({"\r", "\n"} & set(piece) for piece in missing)
+        return not self._has_unused and all({"\r", "\n"} & set(piece) for piece in missing)
 
     def obstacles(self) -> Iterator[str]:
         if self.kind not in ("unigram", "bpe"):

@@ -105,6 +105,8 @@ class HfVocabulary:
     def obstacles(self) -> Iterator[str]:
         if self._model.source_symbols != self._model.target_symbols:
             yield "Its source and target vocabularies differ, and M2M100 and mBART have one."
+        if self._model.subwords and self._model.subwords.target_model:
+            yield "Its sources and targets have different subword models, as only Marian's can."
         if self._pieces:
             yield from self._pieces.obstacles()
         if self._class == MARIAN and self.framing.after != [EOS]:
@@ -151,7 +153,7 @@ class HfVocabulary:
             "additional_special_tokens": tokens,
             **{"bos_token": BOS, "pad_token": PAD, "eos_token": EOS, "unk_token": UNK},
         }
-        _write_json(folder / "tokenizer_config.json", config)
+        write_json(folder / "tokenizer_config.json", config)
 
     def _implies_settings(self) -> bool:
         """Whether the class is the model's own, and is used as its published models use it."""
@@ -195,8 +197,8 @@ class HfVocabulary:
 
 
 def _write_vocab(folder: Path, symbols: Sequence[str]) -> None:
-    _write_json(folder / "vocab.json", {symbol: number for number, symbol in enumerate(symbols)})
+    write_json(folder / "vocab.json", {symbol: number for number, symbol in enumerate(symbols)})
 
 
-def _write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -21,7 +21,7 @@ from fsdp_mt.interop.trained_model import TrainedModel
 
 _START_OPTIONS = ("decoder_start_token_id", "forced_bos_token_id")
 
-_INSTRUCTIONS = """\
+INSTRUCTIONS = """\
 # A translation model for transformers
 
 It was trained on {pairs}. From this folder, with transformers 5:
@@ -138,13 +138,13 @@ class HfWriter(ModelWriter):
             steps.append("source, target = names.get(source, source), names.get(target, target)")
         if vocabulary.has_src_lang:
             steps.append("tokenizer.src_lang = source")
-        steps += self._batching(texts)
+        steps += batching_steps(texts, vocabulary.tags, len(vocabulary.framing.before))
         for name, symbol in zip(_START_OPTIONS, vocabulary.framing.start, strict=False):
             if symbol != EOS:
                 steps.append(f"language = tokenizer.convert_tokens_to_ids({as_code(symbol)})")
                 options += f", {name}=language"
         steps.append(f"found = model.generate(**batch, {options})")
-        return _INSTRUCTIONS.format(
+        return INSTRUCTIONS.format(
             **self.source.pairs[0]._asdict(),
             pairs=self.source.trained_on,
             beam=BEAM,
@@ -152,19 +152,6 @@ class HfWriter(ModelWriter):
             tag=", tag=None" if vocabulary.tags else "",
             notes=f"\n{self.source.note_on_tags}" if vocabulary.tags else "",
         )
-
-    def _batching(self, texts: str) -> list[str]:
-        """A tag goes in as an id, because not every class would find it in a text."""
-        if not (tags := self._vocabulary.tags):
-            return [f'batch = tokenizer({texts}, padding=True, return_tensors="pt")']
-        return [
-            f"tags = {json.dumps(tags, ensure_ascii=False)}",
-            f'rows = tokenizer({texts})["input_ids"]',
-            "if tag:",
-            "    for row in rows:",
-            f"        row.insert({len(self._vocabulary.framing.before)}, tags[tag])",
-            'batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt")',
-        ]
 
     def errors(self, folder: Path, samples: Sequence[Sample]) -> Iterator[Tensor]:
         transformers.logging.disable_progress_bar()
@@ -178,7 +165,7 @@ class HfWriter(ModelWriter):
             if sample.tag:
                 tokens.insert(len(vocabulary.framing.before), vocabulary.tags[sample.tag])
             if not vocabulary.are_alike(tokens, source[0].tolist()):
-                raise _failure(repr(sample.text), tokens, source[0].tolist())
+                raise tokenizer_failure(repr(sample.text), tokens, source[0].tolist())
             logits = exported(input_ids=source, decoder_input_ids=target).logits
             yield logits[0, :, ids].log_softmax(-1) - sample.log_probs
 
@@ -190,7 +177,7 @@ class HfWriter(ModelWriter):
         def check(code: str, found: list[int]) -> None:
             before, after, _ = vocabulary.framing.of(vocabulary.named(Pair(code, code)))
             if found != (wanted := [ids[symbol] for symbol in before + after]):
-                raise _failure(f"an empty text in {code}", found, wanted)
+                raise tokenizer_failure(f"an empty text in {code}", found, wanted)
 
         for code in self.source.language_tokens:
             check(code, vocabulary.encode(tokenizer, "", Pair(code, code)))
@@ -201,7 +188,21 @@ class HfWriter(ModelWriter):
             check(code, loaded("")["input_ids"])
 
 
-def _failure(text: str, found: list[int], wanted: list[int]) -> ExportError:
+def batching_steps(texts: str, tags: dict[str, int], place: int) -> list[str]:
+    """For a README. A tag goes in as an id, because not every class would find it in a text."""
+    if not tags:
+        return [f'batch = tokenizer({texts}, padding=True, return_tensors="pt")']
+    return [
+        f"tags = {json.dumps(tags, ensure_ascii=False)}",
+        f'rows = tokenizer({texts})["input_ids"]',
+        "if tag:",
+        "    for row in rows:",
+        f"        row.insert({place}, tags[tag])",
+        'batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt")',
+    ]
+
+
+def tokenizer_failure(text: str, found: list[int], wanted: list[int]) -> ExportError:
     return ExportError(
         f"Nothing was written, as the tokenizer failed its check: {text} gets the ids {found}, and "
         f"from the source model {wanted}."

@@ -1,0 +1,1 @@
+"""OPUS-MT, as transformers' `MarianMTModel` holds it."""
