@@ -100,7 +100,6 @@ class Subwords:
     @classmethod
     def of_proto(cls, proto: Any) -> "Subwords":
         proto.trainer_spec.vocab_size = len(proto.pieces)
-        proto.ClearField("self_test_data")  # a change of pieces would fail that test
         return cls(proto.SerializeToString())
 
     def with_pieces(self, pieces: Iterable[str] | Mapping[str, float]) -> "Subwords":

@@ -36,6 +36,14 @@ def test_hybrid_sharding_with_any_mix(seed, precision, ranks, stock):
     check(hybrid(seed, precision=precision), ranks, stock)
 
 
+@pytest.mark.parametrize(
+    ("seed", "precision"),
+    [*((seed, "fp32") for seed in range(4000, 4004)), (4004, "bf16"), (4005, "fp16")],
+)
+def test_opus_mts_layout_with_any_mix(seed, precision, ranks, stock):
+    check(Mix.draw(seed, our_model=True, marian=True, precision=precision), ranks, stock)
+
+
 FAULTS_OF_THE_STOCK_STACK = {
     "accumulation with offloaded gradients": Mix(offload_weights=True, accumulation=4),
     "skipped layers": Mix(our_model=False, layerdrop=0.5),

@@ -57,6 +57,7 @@ def test_batches_that_grow_and_shrink_give_the_references_gradients(device, stag
     ("case", "flags"),
     [
         (Case(accumulation=3, our_criterion=False), ""),
+        (Case(marian=True), ""),
         (Case(tied=False), "--checkpoint-activations --offload-activations"),
         (Case(freeze="embed_tokens"), "--checkpoint-activations --recompute-policy selective"),
         (Case(freeze=r"^encoder\.", tied=False), "--optimizer cpu_adam --pipeline-balance 6,2"),

@@ -105,6 +105,43 @@ def test_a_new_language_keeps_every_id_and_vector(model, extended, corpus, ranks
     assert outputs[0] != outputs[1]
 
 
+def test_a_learnt_piece_starts_at_the_mean_of_the_rows_that_spelt_it(
+    model, bulgarian, extended, prepared, ranks, tmp_path, capsys
+):
+    data = tmp_path / "data"
+    fsdp_mt(f"{bulgarian} --model {model} --new-pieces 31 --out {data}")
+    assert "0 of 22 validation and test sentences in en are" in capsys.readouterr().out
+    learnt, by_character = (json.loads((x / "report.json").read_text()) for x in (data, extended))
+    counts = [each["splits"]["train"]["en-bg"]["tokens"] for each in (learnt, by_character)]
+    assert counts[0]["bg"] < counts[1]["bg"] / 2
+    assert counts[0]["en"] == counts[1]["en"]
+
+    ranks(1).run(train, finetune(data, model, tmp_path / "run", "--lr 0 --max-update 1"))
+    before, after = read_checkpoint(model / "checkpoint_best.pt"), last(tmp_path / "run")
+    old, new = (state["task_state"]["target_symbols"] for state in (before, after))
+    pieces, table = learnt["added"]["pieces"], after["model"][TABLE]
+    assert new == [*old, *pieces, "[bg]"]
+    assert 11 < len(pieces) <= 31
+    assert torch.equal(table[: len(old)], before["model"][TABLE])
+    for piece in pieces:
+        spelling = ["\u2581"] * piece.startswith("\u2581")
+        spelling += [f"<0x{byte:02X}>" for byte in piece.lstrip("\u2581").encode()]
+        rows = table[[old.index(symbol) for symbol in spelling]]
+        torch.testing.assert_close(table[new.index(piece)], rows.mean(dim=0))
+
+
+def test_new_pieces_that_cant_be_learnt_are_refused(model, bulgarian, corpus, tmp_path):
+    known = f"prepare --pairs en-de --train {corpus}/train.en-de"
+    for command, message in (
+        (f"{bulgarian} --new-pieces 9", "adds to the subwords of a --model"),
+        (f"{bulgarian} --model {model} --new-pieces 9", "no room for the 11 new characters"),
+        (f"{known} --model {model} --new-pieces 9", "it has all of --pairs"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            fsdp_mt(f"{command} --out {tmp_path}/data")
+        assert not list(tmp_path.iterdir())
+
+
 def test_new_characters_get_pieces_and_old_text_keeps_its_own(extended, prepared, corpus):
     old, new = (Subwords.load(folder / "spm.model") for folder in (prepared, extended))
     lines, text = (corpus / "valid.de").read_text().splitlines(), "d12 d3".translate(CYRILLIC)

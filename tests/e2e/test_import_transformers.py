@@ -173,7 +173,7 @@ def another_subword_model(folder):
 @pytest.mark.parametrize(
     ("family", "edit", "message"),
     [
-        ("nllb", edit_json("config.json", model_type="marian"), "type is marian"),
+        ("nllb", edit_json("config.json", model_type="bart"), "type is bart"),
         ("nllb", edit_json("tokenizer_config.json", legacy_behaviour=True), "legacy_behaviour"),
         ("nllb", another_subword_model, "failed its check"),
         ("m2m", overwrite("vocab.json", "{"), "vocab.json is not valid JSON"),

@@ -31,6 +31,7 @@ def check(mix, ranks, stock):
 
     # The savers were really on.
     elements = sum(tensor.numel() for tensor in weights.values())
+    assert ("decoder.output_projection.bias" in weights) == mix.marian
     assert seen["units"] == 1 + 2 * mixes.LAYERS
     assert seen["local elements"] == pytest.approx(elements / size, rel=0.02)
     if not (mix.graph and mix.device == "cuda"):  # where a replay calls no hook

@@ -18,6 +18,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from tests.support.marian import make_marian
 from tests.support.ranks import rank_and_size
 from tests.support.runs import PLUGIN, SMALL, parse, parse_flags
 from tests.support.toys import batch, toy_task
@@ -69,6 +70,7 @@ class Mix:
     deterministic: bool = False
     overflows: bool = False  # in an update before the first, which fp16 must drop
     resumed_keep: str | None = None  # with which the last update is also taken, after a resume
+    marian: bool = False  # OPUS-MT's layout, for our model
 
     @classmethod
     def draw(cls, seed, **fixed):
@@ -96,7 +98,8 @@ class Mix:
         mix = cls(seed, **drawn | fixed)
         if mix.our_model and rng.random() < 0.3:
             mix = replace(mix, **GRAPHED | {"row_width": mix.row_width or 16} | fixed)
-        return mix
+        is_marian = rng.random() < 0.25
+        return replace(mix, marian=fixed.get("marian", is_marian and mix.our_model))
 
     @property
     def max_tokens(self):
@@ -117,14 +120,19 @@ class Mix:
 GRAPH = Mix(**GRAPHED, ranks=1, row_width=16, accumulation=3, our_adam=False)
 
 
+MARIAN = (
+    "--no-encoder-normalize-before --no-decoder-normalize-before --activation-fn swish "
+    "--output-bias --marian-positions --starts-from-pad"
+)
+
+
 def _model_flags(mix):
     # GELU, because rounding can put a ReLU's input on the other side of its kink.
     return (
         f"nowhere {SMALL} --encoder-layers {LAYERS} --decoder-layers {LAYERS} --activation-fn gelu "
-        f"--encoder-normalize-before --decoder-normalize-before --dropout {mix.dropout} "
-        f"--attention-dropout {mix.dropout} --label-smoothing {SMOOTHING} "
-        + "--share-all-embeddings "
-        * mix.tied
+        f"--dropout {mix.dropout} --attention-dropout {mix.dropout} --label-smoothing {SMOOTHING} "
+        + "--encoder-normalize-before --decoder-normalize-before " * (not mix.marian)
+        + "--share-all-embeddings " * mix.tied
     )
 
 
@@ -143,6 +151,8 @@ def reference(mix):
     task = toy_task()
     torch.manual_seed(mix.seed)
     model, criterion = task.build_model(args), task.build_criterion(args)
+    if mix.marian:
+        make_marian(model)
     for name, param in model.named_parameters(remove_duplicate=False):
         if mix.freeze and re.search(mix.freeze, name):
             param.requires_grad_(False)
@@ -190,6 +200,7 @@ def build_trainer(mix, *more_flags):
         f"--keep-on-device {mix.keep}": True,
         "--cuda-graph": mix.graph,
         "--compile-layers": mix.compiled,
+        MARIAN: mix.marian,
     }
     cfg = parse(
         f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "

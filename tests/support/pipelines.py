@@ -57,6 +57,7 @@ def reference(case):
 def build_trainer(case, flags):
     rank, size = rank_and_size()
     switches = {
+        mixes.MARIAN: case.marian,
         "--cpu": case.device == "cpu",
         f"--{case.precision}": case.precision != "fp32",
         f"--freeze '{case.freeze}'": case.freeze,

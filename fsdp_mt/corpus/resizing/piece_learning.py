@@ -84,15 +84,19 @@ def _train(words: collections.Counter[_Word], kind: str, count: int) -> list[tup
     """The parts of each candidate, and its log-probability if the model is a unigram one."""
     parts = sorted({piece for word in words for piece in word})
     stand_ins = {piece: chr(point) for point, piece in enumerate(parts, _FIRST_STAND_IN)}
-    rows = (f"{''.join(stand_ins[x] for x in word)}\t{uses}" for word, uses in words.items())
+    rows = []
+    for word, uses in words.items():
+        text = "".join(stand_ins[piece] for piece in word)
+        # The unigram trainer considers only what comes before two different characters.
+        rows += [f"{text} .\t1", *[f"{text}\t{uses - 1}"] * (uses > 1)]
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(1)
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=rows,
+        sentence_iterator=iter(rows),
         input_format="tsv",
         model_writer=model,
         model_type=kind,
-        vocab_size=1 + len(parts) + count,  # with <unk>
+        vocab_size=4 + len(parts) + count,  # with <unk>, and three pieces for " ."
         hard_vocab_limit=False,
         character_coverage=1,
         normalization_rule_name="identity",
@@ -106,7 +110,7 @@ def _train(words: collections.Counter[_Word], kind: str, count: int) -> list[tup
     return [
         (tuple(parts[ord(stand_in) - _FIRST_STAND_IN] for stand_in in each.piece), each.score)
         for each in Subwords(model.getvalue()).proto().pieces[1:]
-        if len(each.piece) > 1
+        if len(each.piece) > 1 and "." not in each.piece
     ]
 
 

@@ -35,11 +35,8 @@ def _trim(subwords: Subwords, used: set[str], symbols: set[str]) -> Subwords:
     for each in pieces:
         if each.piece in kept and each.piece not in symbols:
             each.type = kinds.UNUSED  # BPE passes through it, and never ends at it
-    trimmed = type(proto)()
-    trimmed.CopyFrom(proto)
-    del trimmed.pieces[:]
-    trimmed.pieces.extend(pieces)
-    return Subwords.of_proto(trimmed)
+    specs = {field.name: value for field, value in proto.ListFields() if "_spec" in field.name}
+    return Subwords.of_proto(type(proto)(pieces=pieces, **specs))
 
 
 def _merges(piece: str, scores: Mapping[str, float]) -> Iterator[str]:

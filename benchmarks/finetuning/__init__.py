@@ -1,0 +1,1 @@
+"""Checks of finetuning and shrinking at full size, which download real models."""
