@@ -32,7 +32,7 @@ optimization:
 
 checkpoint:
   finetune_from_model: ???
-  # The loss on human references rises as the student comes to imitate its teacher.
+  # A student learns its teacher's wording, so its loss on human references is a poor guide.
   best_checkpoint_metric: bleu
   maximize_best_checkpoint_metric: true
   patience: 5

@@ -55,10 +55,11 @@ def _write_data(folder: Path, symbols: list[str], sides: dict[str, list[list[int
     folder.mkdir()
     for code, rows in sides.items():
         (folder / f"dict.{code}.txt").write_text(dictionary_text(symbols))
-        writer = DatasetWriter(folder / f"train.en-de.{code}", np.dtype("<u2"))
         tokens, sizes = np.concatenate(rows).astype("<u2"), np.array(list(map(len, rows)))
-        writer.add(Binarized(tokens, sizes, {}))
-        writer.finish()
+        for split in ("train", "valid"):  # fairseq loads the second even if it never validates
+            writer = DatasetWriter(folder / f"{split}.en-de.{code}", tokens.dtype)
+            writer.add(Binarized(tokens, sizes, {}))
+            writer.finish()
 
 
 def _our_gradients(folder: Path) -> dict[str, Tensor]:

@@ -63,7 +63,9 @@ def _compare(folders: list[Path], lines: list[str]) -> None:
         own = torch.tensor([[*map(new.source_dictionary.index, pieces), 2]])
         expected = large(rows[own], None, rows[own])[0][..., rows]
         gap = max(gap, float((small(own, None, own)[0] - expected).abs().max()))
-    print(f"{same:,} of {len(lines):,} lines keep their pieces. Logits differ by {gap:.1e} at most.")
+    print(
+        f"{same:,} of {len(lines):,} lines keep their pieces. Logits differ by {gap:.1e} at most."
+    )
 
 
 def main() -> None:

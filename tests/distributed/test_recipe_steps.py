@@ -27,8 +27,8 @@ def step_once(recipe, overrides):
 
 @pytest.mark.parametrize(
     "recipe",
-    # `finetune` needs a model to start from, and has tests of its own.
-    [path for path in sorted(RECIPES.glob("*.yaml")) if path.stem != "finetune"],
+    # These two need a model to start from, and have tests of their own.
+    [path for path in sorted(RECIPES.glob("*.yaml")) if path.stem not in ("finetune", "distill")],
     ids=lambda path: path.stem,
 )
 def test_every_recipe_takes_a_step(recipe, prepared, ranks, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import os
 import re
@@ -18,6 +19,7 @@ from tests.support import published
 from tests.support.commands import BIN, REPO, run
 from tests.support.compare import load
 from tests.support.runs import STOCK, flags
+from tests.support.translating import lively
 
 # These install into the environment, or start this suite. Every other command is run.
 NOT_RUN = {
@@ -29,6 +31,7 @@ NOT_RUN = {
     ],
     "docs/tutorial.md": ['pip install "pip<24.1" && pip install ".[ctranslate2]"'],
     "docs/api.md": [],
+    "docs/distilling.md": [],
 }
 ONE_RANK = "common.cpu=true distributed_training.distributed_world_size=1"
 SHALLOW = "model.encoder_layers=1 model.decoder_layers=1"
@@ -230,3 +233,40 @@ def test_the_lightning_example_recomputes_and_keeps_the_gradients(tmp_path, monk
     assert calls == [0, 1, 1, 0] * 2  # the backward pass replays the last layer first
     assert len(expected) == 2
     torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
+
+
+def test_the_distilling_page_makes_a_student(corpus, prepared, tmp_path):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "train.en-de.en").rename(tmp_path / "train.en")
+    (tmp_path / "teacher").mkdir()
+    lively(prepared, tmp_path / "made").rename(tmp_path / "teacher/checkpoint_last.pt")
+
+    def adapt(command):
+        short = f"{ONE_RANK} optimization.max_update=2 dataset.num_workers=0"
+        more = {"train": short, "prepare": "--keep length_ratio", "translate": "--max-length 9"}
+        return f"{command} {more.get(command.split()[1], '')}"
+
+    steps = follow("docs/distilling.md", tmp_path, adapt)
+    (log,) = outputs(steps, "train distill")
+    assert re.search(r"Before finetuning(.|\n)*The change from finetuning.*\n.*BLEU before", log)
+    assert load(tmp_path / "student")["cfg"]["model"]["decoder_layers"] == 1
+    assert (tmp_path / "served/model.bin").is_file()
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "rows"), [("NLLB-600M", "418m", 256206), ("M2M-100 1.2B", "1_2b", 128112)]
+)
+def test_the_table_of_memory_has_the_planners_figures(model, size, rows):
+    page = (REPO / "docs/finetuning.md").read_text(encoding="utf-8")
+    found = re.findall(rf"^\| {model} \| (\d+) GB .* (\S+) \| (\S+) \|$", page, re.MULTILINE)
+    assert [gpu for gpu, *_ in found] == ["8", "16", "24"]
+    for gpu, *figures in found:
+        command = (
+            f"plan finetune model=fsdp_transformer_m2m_{size} model.share_all_embeddings=true "
+            f"--vocab-size {rows} precision=bf16 --device-memory {gpu} --json"
+        )
+        plan = json.loads(printed_by(main, command.split()))
+        totals = [plan["fastest"][place]["total"] / 1e9 for place in ("device", "host")]
+        assert plan["fits"]
+        assert totals[0] <= int(gpu)
+        assert [f"{total:.1f}" for total in totals] == figures

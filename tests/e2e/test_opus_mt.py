@@ -202,16 +202,15 @@ def test_it_learns_a_language_and_a_tag_then_shrinks_and_exports(opus, text, ran
     assert after.items() > (before | {"<pad>": len(after) - 1}).items()
 
 
-def test_a_checkpoint_of_format_4_resumes_and_translates(opus, text, ranks, tmp_path):
-    fixture, imported = REPO / "tests/fixtures/format_4.pt", tmp_path / "model"
+def test_a_checkpoint_of_format_4_resumes_and_translates(text, ranks, tmp_path):
+    fixture, run = REPO / "tests/fixtures/format_4.pt", tmp_path / "run"
+    found = printed(f"translate {fixture} --from en --to de --beam 1 --max-length 6", LINES[:2])
+    assert found == ["So und playsoo", "b plays läuft und plays läuft"]
     fsdp_mt(f"prepare --pairs en-de --train {text} --model {fixture} --out {tmp_path}/data")
-    (tmp_path / "run").mkdir()
-    shutil.copy(fixture, tmp_path / "run/checkpoint_last.pt")
-    (updates,) = ranks(1).run(train, finetune(tmp_path / "data", imported, tmp_path / "run"))
+    run.mkdir()
+    shutil.copy(fixture, run / "checkpoint_last.pt")
+    (updates,) = ranks(1).run(train, finetune(tmp_path / "data", tmp_path / "gone", run))
     assert len(updates) == 1
-    assert printed(f"translate {fixture} --from en --to de --beam 1 --max-length 6", LINES[:2]) == [
-        FIXTURE
-    ]
 
 
 def edit_json(name, **changes):

@@ -16,8 +16,9 @@ from tests.support import marian, published
 from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO
 from tests.support.decoding import PREFIXED, untrained
-from tests.support.imported import decode, fsdp_mt, logits, refusal
+from tests.support.imported import decode, fsdp_mt, logits, model_of, refusal
 from tests.support.runs import PLUGIN, SAVERS, train
+from tests.support.translating import printed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sacremoses")
 
@@ -112,7 +113,7 @@ def test_a_student_has_evenly_spaced_layers(arch, prepared, tmp_path, capsys):
     for key in ("source_symbols", "subword_model", "directions"):
         assert student["task_state"][key] == teacher["task_state"][key]
 
-    (model,) = Translator(tmp_path / "small")._backend.models
+    model = model_of(Translator(tmp_path / "small"))
     assert (len(model.encoder.layers), len(model.decoder.layers)) == (3, 2)
     count = sum(each.numel() for each in model.parameters())
     assert re.search(rf"parameters +[\d,]+ +{count:,} +\d+\.\d%", capsys.readouterr().out)
@@ -124,6 +125,16 @@ def test_the_spacing_takes_no_layer_twice():
             kept = evenly_spaced(total, count)
             assert (kept[0], kept[-1], len(set(kept))) == (0, total - 1, count)
     assert evenly_spaced(12, 1) == [0]
+
+
+def test_finetuning_is_planned_from_the_model_alone(shrunk):
+    folder, _ = shrunk("nllb")
+    counts = []
+    for path in (folder / "model", folder / "small"):
+        command = f"plan finetune checkpoint.finetune_from_model={path} --device-memory 8 --json"
+        planned = json.loads("".join(printed(command)))["parameters"]
+        counts.append(planned - sum(x.numel() for x in model_of(Translator(path)).parameters()))
+    assert counts == [0, 0]
 
 
 def test_a_sharded_checkpoint_shrinks(tmp_path):
