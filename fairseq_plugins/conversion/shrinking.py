@@ -141,7 +141,6 @@ def _with_symbols_of(model: PretrainedModel, data: Sequence[Path], path: Path) -
         for name, side in zip(_SIDES, sides, strict=True)
     }
     kept: dict[str, Any] = {n: [getattr(model, n)[row] for row in rows[n]] for n in _SIDES}
-    hf_symbols = [[x for x in side if x not in dropped] for side in model.hf_symbols or ()]
     return dataclasses.replace(
         model,
         weights=model.weights | _tables(model.weights, rows),
@@ -149,7 +148,6 @@ def _with_symbols_of(model: PretrainedModel, data: Sequence[Path], path: Path) -
         target_subword_model=subwords.target_model,
         settings=settings,
         directions=directions,
-        hf_symbols=hf_symbols,
         **kept,
     )
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fairseq.data.multilingual.multilingual_utils import get_lang_tok
@@ -57,13 +57,13 @@ def grown(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint:
         ", ".join(symbol for symbol in added if symbol in tokens) or "none",
         tags and f". New tags: {tags}",
     )
-    spellings = _spellings(checkpoint, now, added)
+    starts = _starts(checkpoint, now, set(added))
 
     def grow(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         names = [name for name in TABLES if name in weights]
         tied = {id(weights[name]): name for name in names}
         larger = {
-            key: _grow(weights[name], now[TABLES[name]], tokens, spellings)
+            key: _grow(weights[name], now[TABLES[name]], tokens, starts[TABLES[name]])
             for key, name in tied.items()
         }
         return weights | {name: larger[id(weights[name])] for name in names}
@@ -71,34 +71,54 @@ def grown(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint:
     return checkpoint.with_vocabulary({side: now[side] for side in _SIDES}, grow)
 
 
-def _spellings(
-    checkpoint: Checkpoint, now: Mapping[str, Any], added: list[str]
-) -> dict[str, list[str]]:
-    """For each added piece, the pieces into which the checkpoint's own subwords split its text."""
+class _Start(NamedTuple):
+    """What the new rows of one side's tables start from."""
+
+    spellings: dict[str, list[str]]  # of a piece, in the checkpoint's own pieces
+    blanks: set[str]  # of an OPUS-MT model's other vocabulary, whose rows here mean nothing
+
+
+def _starts(checkpoint: Checkpoint, now: Mapping[str, Any], added: set[str]) -> dict[str, _Start]:
     then, (model, target_model) = checkpoint.subwords, map(now.get, SUBWORD_KEYS)
     if not (then and model):
-        return {}
-    later, spellings = Subwords(model, target_model), dict[str, list[str]]()
-    for old, new in zip(then.sides, later.sides, strict=False):
-        pieces = sorted(set(added).intersection(new.pieces()))
-        spellings |= zip(pieces, old.verbatim().encode(pieces) if pieces else (), strict=True)
-    return spellings
+        return dict.fromkeys(_SIDES, _Start({}, set()))
+    later, published = Subwords(model, target_model), checkpoint.task_state.get("hf_symbols")
+    own = []
+    for side, (old, new) in enumerate(((then, later), (then.target, later.target))):
+        blanks = (
+            {*published[1 - side]}.difference(published[side], old.pieces()) if published else set()
+        )
+        pieces = sorted((added | blanks).intersection(new.pieces()))
+        splits = old.verbatim().encode(pieces) if pieces else []
+        own.append(_Start(dict(zip(pieces, splits, strict=True)), blanks))
+    # A table may serve both sides.
+    shared = {x: split for each in own for x, split in each.spellings.items() if x in added}
+    return {
+        side: _Start(shared | each.spellings, each.blanks)
+        for side, each in zip(_SIDES, own, strict=True)
+    }
 
 
-def _grow(
-    table: Tensor, symbols: list[str], tokens: set[str], spellings: Mapping[str, list[str]]
-) -> Tensor:
+def _grow(table: Tensor, symbols: list[str], tokens: set[str], start: _Start) -> Tensor:
     """Each new row is a mean of old ones, so its logit can't be the highest, and the output stays.
 
     A piece takes the rows that spelt it, and a language's token those of the other languages. All
     else, and text that the model couldn't spell, takes all rows.
     """
     old = read_all(table)
-    mean = old.mean(dim=0)
-    rows = {symbol: row for row, symbol in enumerate(symbols[: len(old)])}
+    rows = {x: row for row, x in enumerate(symbols[: len(old)]) if x not in start.blanks}
+    mean = (old[list(rows.values())] if start.blanks else old).mean(dim=0)
     languages = [symbol for symbol in rows if symbol in tokens]
-    new = mean.expand(max(0, len(symbols) - len(old)), *mean.shape).clone()
-    for row, symbol in enumerate(symbols[len(old) :]):
-        if parts := languages if symbol in tokens else spellings.get(symbol):
-            new[row] = torch.stack([old[rows[x]] if x in rows else mean for x in parts]).mean(dim=0)
-    return with_rows(table, new)
+
+    def first_value(symbol: str) -> Tensor:
+        parts = languages if symbol in tokens else start.spellings.get(symbol, ())
+        vectors = [old[rows[part]] if part in rows else mean for part in parts]
+        return torch.stack(vectors).mean(dim=0) if vectors else mean
+
+    if filled := start.blanks & start.spellings.keys():
+        table = old.clone()
+        for row, symbol in enumerate(symbols[: len(old)]):
+            if symbol in filled:
+                table[row] = first_value(symbol)
+    new = list(map(first_value, symbols[len(old) :]))
+    return with_rows(table, torch.stack(new)) if new else table

@@ -25,9 +25,11 @@ logger = logging.getLogger(__name__)
 
 def changed_tokens(base: BaseModel, given: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """Each setting that the run changes, its value and the model's. It may add a missing token."""
+    is_marian = "hf_symbols" in base.task_state  # whose import has made those tokens unlikely
     for name in TOKEN_SETTINGS:
         now, then = given.get(name), base.settings[name]
-        if not _is_default(name, now) and now != then and (then or not name.endswith("_langtok")):
+        may_add = name == "encoder_langtok" or (name == "decoder_langtok" and not is_marian)
+        if not _is_default(name, now) and now != then and (then or not may_add):
             yield name, now, then
 
 

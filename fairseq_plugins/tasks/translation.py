@@ -169,7 +169,10 @@ class FsdpTranslationTask(DecodingTask):
             ) from error
         dictionaries.add_tags(task.dicts.values(), args.tagged_corpora or ())
         if len({pair.target for pair in pairs}) > 1 and not _marks_target(*args.langtoks["main"]):
-            logger.warning("No token names the target language. Add --decoder-langtok.")
+            logger.warning(
+                "No token names the target language. Add --decoder-langtok, or for OPUS-MT, "
+                "--encoder-langtok tgt."
+            )
         task.subword_model, task.target_subword_model = dictionaries.subword_models(args, pairs)
         return task
 

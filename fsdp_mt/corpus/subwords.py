@@ -11,6 +11,7 @@ import sentencepiece
 from fsdp_mt.errors import DataError, OptionError
 
 _SPACE = "\u2581"  # as sentencepiece writes it
+_MARK = re.compile(r"(<(unk|tag:\w+|pad|/?s)>|__\w+__|madeupword\d+)\Z")
 
 
 class TooFewPiecesError(OptionError):
@@ -163,11 +164,14 @@ class Subwords:
         return self._processor.encode(list(map(_without_tabs, lines)), num_threads=1)
 
     def decode(self, pieces: Sequence[str]) -> str:
-        """One line of text. Symbols that are neither pieces nor characters are left out."""
-        kept = [p for p in pieces if len(p) == 1 or self._has(p) or self.target._has(p)]
-        text = self.target._processor.decode_pieces(kept) if kept else ""
-        if self._target:  # a piece that only sources have comes back as it is written
+        """One line of text, without the symbols that are no text, such as language tokens."""
+        if self._target:  # OPUS-MT's vocabulary also has text that the targets' model lacks
+            kept = [piece for piece in pieces if self._target._has(piece) or not _MARK.match(piece)]
+            text = self._target._processor.decode_pieces(kept) if kept else ""
             text = text.replace(_SPACE, " ").strip(" ")
+        else:
+            kept = [piece for piece in pieces if len(piece) == 1 or self._has(piece)]
+            text = self._processor.decode_pieces(kept) if kept else ""
         return re.sub(r"[\0\r\n]", " ", text)  # our readers refuse a file that has a NUL
 
     def _has(self, piece: str) -> bool:

@@ -105,7 +105,8 @@ class StoredTensor(torch.Tensor):
         return StoredTensor(extents, shape, self.dtype)
 
     def with_rows(self, rows: torch.Tensor) -> "StoredTensor":
-        content = rows.to(self.dtype).reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+        flat = rows.to(self.dtype).reshape(-1).clone(memory_format=torch.contiguous_format)
+        content = flat.view(torch.uint8).numpy().tobytes()
         extents = [*self._extents, HeldBytes(content, 0, len(content))]
         return StoredTensor(extents, (len(self) + len(rows), *self.shape[1:]), self.dtype)
 

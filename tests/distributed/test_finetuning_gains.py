@@ -3,13 +3,16 @@
 import io
 import logging
 import re
+import shutil
 
 import pytest
 
 from tests.support.checkpoints import read_checkpoint
+from tests.support.imported import fsdp_mt
 from tests.support.runs import OURS, PLUGIN, SAVERS, flags, train
 
-ROW = re.compile(r"^(\w+-\w+)((?: +[-+]?[\d.]+)+)$", re.MULTILINE)
+SCORED = """--eval-bleu --eval-bleu-args '{"beam": 1, "max_len_b": 9}'"""
+ROW = re.compile(r"^(\w+-\w+|corpus \w+)((?: +[-+]?[\d.]+)+)$", re.MULTILINE)
 
 
 def tables(command, many=32):
@@ -43,7 +46,7 @@ def finetune(prepared, ranks, tmp_path_factory):
 
 def test_the_first_validation_changes_nothing_and_survives_a_resume(finetune, ranks, tmp_path):
     command, _ = finetune
-    scored = f"""{SAVERS} --eval-bleu --eval-bleu-args '{{"beam": 1, "max_len_b": 9}}'"""
+    scored = f"{SAVERS} {SCORED}"
     updates, whole = ranks(2).run(tables, command(tmp_path / "a", scored))[0]
     unscored = ranks(2).run(tables, command(tmp_path / "b", SAVERS, "--disable-validation"))[0]
     assert unscored == (updates, {})
@@ -69,3 +72,16 @@ def test_forgetting_shows_and_is_not_the_best_score(many, finetune, ranks, tmp_p
     assert all(row[2] > 0 for row in found["The change"].values())
     assert len(found["The change"]) == 2
     assert read_checkpoint(tmp_path / "checkpoint_last.pt")["extra_state"]["best"] > start
+
+
+def test_two_corpora_of_one_direction_have_a_row_each(finetune, prepared, corpus, ranks, tmp_path):
+    data = shutil.copytree(prepared, tmp_path / "data")
+    text = f"--train {corpus}/train.en-de --valid {corpus}/test"
+    fsdp_mt(f"prepare --add --corpus old --pairs en-de {text} --out {data}")
+    more = f"--loader stream --corpus-weights main=1,old=0 {SCORED}"
+    ((_, found),) = ranks(1).run(
+        tables, finetune[0](tmp_path, more).replace(str(prepared), str(data))
+    )
+    lengths = {name: len(row) for name, row in found["The change"].items()}
+    assert lengths == {"en-de": 9, "en-fr": 9, "corpus main": 3, "corpus old": 3}
+    assert found["Before"]["corpus main"] != found["Before"]["corpus old"]

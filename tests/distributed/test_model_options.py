@@ -40,6 +40,7 @@ REFUSED = [
     *("--encoder-xformers-att-config {}", "--decoder-xformers-att-config {}"),
 ]
 UNDONE = ["--encoder-normalize-before", "--decoder-normalize-before", "--share-all-embeddings"]
+OF_MARIAN = ["--output-bias", "--marian-positions", "--starts-from-pad", "--activation-fn swish"]
 SAVERS = ["--checkpoint-activations", "--offload-activations"]
 OF_ADAM = ["--lr 0.1", "--adam-betas (0.5,0.6)", "--adam-eps 0.1", "--weight-decay 0.5"]
 
@@ -130,6 +131,11 @@ def test_an_option_changes_cpu_adam_as_it_does_adam(option, stock):
     assert_differ(actual, after_two_steps(f"{PLUGIN} --optimizer cpu_adam"))
 
 
+@pytest.mark.parametrize("option", OF_MARIAN)
+def test_each_of_marians_options_changes_the_model(option, plain):
+    assert_differ(outcome(*ours(option)), plain)
+
+
 def test_no_option_is_left_out():
     from fairseq.criterions import CRITERION_DATACLASS_REGISTRY
     from fairseq.optim import OPTIMIZER_DATACLASS_REGISTRY
@@ -146,7 +152,7 @@ def test_no_option_is_left_out():
     )
     accepted = {*flag_types(parser), *(f.name for c in configs for f in dataclasses.fields(c))}
 
-    tried = [*AS_IN_STOCK, *REFUSED, *UNDONE, *SAVERS, *OF_ADAM, "--export"]
+    tried = [*AS_IN_STOCK, *REFUSED, *UNDONE, *SAVERS, *OF_MARIAN, *OF_ADAM, "--export"]
     known = {option.split()[0][2:].replace("-", "_") for option in tried}
     known |= {name for rule in RULES if rule.node == "model" for name in rule.names.split()}
     # `--fp16-adam-stats` is refused before launch, with the other such checks.

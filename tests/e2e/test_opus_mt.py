@@ -12,16 +12,18 @@ import transformers
 from fairseq_plugins.translator import Translator
 from fsdp_mt.corpus.binary import DatasetReader, read_dictionary
 from fsdp_mt.corpus.pairs import Pair
+from fsdp_mt.corpus.subwords import Subwords
 from tests.support import marian, published
 from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO
 from tests.support.exports import with_python
 from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal, translate_greedily
-from tests.support.runs import PLUGIN, SAVERS, train
+from tests.support.runs import PLUGIN, SAVERS, parse_flags, train
 from tests.support.translating import printed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sacremoses")
 
+BIAS = "decoder.output_projection.bias"
 LINES = [*published.SENTENCES, *published.sentences(5, seed=1)]
 
 
@@ -200,6 +202,44 @@ def test_it_learns_a_language_and_a_tag_then_shrinks_and_exports(opus, text, ran
         json.loads((x / "vocab.json").read_text()) for x in (original, tmp_path / "run-hf")
     )
     assert after.items() > (before | {"<pad>": len(after) - 1}).items()
+
+
+def test_one_new_symbol_gets_a_bias_and_a_token_in_the_decoder_is_refused(
+    opus, text, ranks, tmp_path
+):
+    imported, data, run = opus("bilingual")[1], tmp_path / "data", tmp_path / "run"
+    fsdp_mt(f"prepare --pairs en-de --train {text} --model {imported} --out {data}")
+    ranks(1).run(train, finetune(data, imported, run, "--loader stream --tagged-corpora main"))
+    old, new = (read_checkpoint(x / "checkpoint_last.pt")["model"][BIAS] for x in (imported, run))
+    assert len(new) == len(old) + 1
+    with pytest.raises(SystemExit, match="--decoder-langtok is True, but"):
+        parse_flags(finetune(data, imported, tmp_path / "other", "--decoder-langtok"))
+
+
+def test_a_target_piece_that_only_the_source_had_is_learnt_and_exported(
+    opus, text, ranks, tmp_path
+):
+    imported, data, run = opus("separate")[1], tmp_path / "data", tmp_path / "run"
+    files = f"en={text}.de,fr={text}.en"  # the new targets are the model's source language
+    fsdp_mt(
+        f"prepare --pairs en-fr --train {files} --model {imported} --new-pieces 40 --out {data}"
+    )
+    ranks(1).run(train, finetune(data, imported, run, "--lr 0 --max-update 1"))
+    before, after = (read_checkpoint(x / "checkpoint_last.pt") for x in (imported, run))
+    symbols = after["task_state"]["target_symbols"]
+    row = symbols.index("\u2581street")
+    assert before["model"][BIAS][row] < -30 < -5 < after["model"][BIAS][row]
+
+    fsdp_mt(f"export {run} --format hf --out {tmp_path}/hf")
+    tokenizer = load(tmp_path / "hf")[0]
+    ids = tokenizer(text_target="street")["input_ids"]
+    assert tokenizer.convert_ids_to_tokens(ids) == ["\u2581street", "</s>"]
+
+
+def test_text_of_the_vocabulary_that_is_no_piece_is_written(opus):
+    subwords = Subwords.load_both(opus("bilingual")[1] / "spm.model")
+    pieces = ["\u2581", "東京", "__de__", "<unk>", "\u2581Neither", "<tag:main>", "madeupword0001"]
+    assert subwords.decode(pieces) == "東京 Neither"
 
 
 def test_a_checkpoint_of_format_4_resumes_and_translates(text, ranks, tmp_path):

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fairseq.logging import meters
@@ -19,6 +19,7 @@ from fairseq_plugins.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 _TITLES = {"loss": "loss", "bleu": "BLEU", "chrf": "chrF"}
+_CORPUS = "corpus "  # how the name of a row starts that is no direction's
 _DIGITS = {"loss": 3, "bleu": 2, "chrf": 2}
 
 
@@ -44,8 +45,9 @@ class FinetuningGains(Callback):
         validate(trainer.cfg, trainer, trainer.task, trainer.iterators["train"], self._subsets)
         trainer.start_scores, self._latest = self._latest, {}
         for subset, scores in trainer.start_scores.items():
-            if rows := [[name, *_cells(own)] for name, own in scores.items()]:
-                titles = [_TITLES[metric] for metric in next(iter(scores.values()))]
+            if metrics := _metrics(scores):
+                rows = {name: [_cell(own, x) for x in metrics] for name, own in scores.items()}
+                titles = [_TITLES[metric] for metric in metrics]
                 logger.info("Before finetuning, on %s:\n%s", subset, _table(rows, titles))
 
     def before_validation(self, subset: str) -> None:
@@ -65,47 +67,60 @@ class FinetuningGains(Callback):
             for name, value in zip(names, columns[metric], strict=True):
                 if value is not None and math.isfinite(value):
                     scores.setdefault(name, {})[metric] = float(value)
+        # Two corpora may have the same direction, as a general and a special one do.
+        corpora = self._trainer.task.log_rows.corpora
+        for name in corpora if corpora[1:] else ():
+            if (loss := stats.get(f"loss_corpus_{name}")) is not None:
+                scores[f"{_CORPUS}{name}"] = {"loss": float(loss)}
         self._latest[self._subset] = scores
         if earlier:
             earlier(model, stats, found)
 
     def after_training(self) -> None:
+        if self._trainer.start_scores and not self._latest:
+            logger.info("The run hasn't validated since its start, so it has no change to show.")
         for subset, scores in self._latest.items():
             start = self._trainer.start_scores.get(subset, {})
-            names = [name for name in scores if name in start]
-            metrics = [m for m in _TITLES if all(m in scores[x] and m in start[x] for x in names)]
-            if not (names and metrics):
+            changes = {
+                name: {x: now - start[name][x] for x, now in own.items() if x in start[name]}
+                for name, own in scores.items()
+                if name in start
+            }
+            if not (metrics := _metrics(changes)):
                 continue
+            names = list(changes)
             if len(names) > MANY:  # those that have gained the least come first
-                sign, metric = (1 if metrics[0] == "loss" else -1), metrics[0]
-                names.sort(key=lambda name: sign * (start[name][metric] - scores[name][metric]))
-            rows = [[name, *_changes(start[name], scores[name], metrics)] for name in names]
-            titles = [x for m in metrics for x in (f"{_TITLES[m]} before", "now", "change")]
+                sign = -1 if metrics[0] == "loss" else 1
+                names.sort(key=lambda name: sign * changes[name].get(metrics[0], 0))
+            stages = ((start, ""), (scores, ""), (changes, "+"))
+            rows = {
+                name: [_cell(each[name], x, mark) for x in metrics for each, mark in stages]
+                for name in names
+            }
+            titles = [title for x in metrics for title in (f"{_TITLES[x]} before", "now", "change")]
             logger.info(
                 "The change from finetuning, on %s after %d updates:\n%s",
                 *(subset, self._update, _table(rows, titles)),
             )
 
 
-def _cells(scores: Mapping[str, float]) -> Iterator[str]:
-    return (f"{value:.{_DIGITS[metric]}f}" for metric, value in scores.items())
+def _metrics(scores: DirectionScores) -> list[str]:
+    return [metric for metric in _TITLES if any(metric in own for own in scores.values())]
 
 
-def _changes(
-    start: Mapping[str, float], now: Mapping[str, float], metrics: list[str]
-) -> Iterator[str]:
-    for metric in metrics:
-        digits, before, after = _DIGITS[metric], start[metric], now[metric]
-        yield from (f"{before:.{digits}f}", f"{after:.{digits}f}", f"{after - before:+.{digits}f}")
+def _cell(scores: Mapping[str, float], metric: str, sign: str = "") -> str:
+    return f"{scores[metric]:{sign}.{_DIGITS[metric]}f}" if metric in scores else ""
 
 
-def _table(rows: list[list[str]], titles: list[str]) -> str:
+def _table(rows: Mapping[str, list[str]], titles: list[str]) -> str:
+    corpora = [name for name in rows if name.startswith(_CORPUS)]
+    directions = [name for name in rows if not name.startswith(_CORPUS)]
     table = tabulate(
-        rows[:MANY],
+        [[name, *rows[name]] for name in (*directions[:MANY], *corpora)],
         ["direction", *titles],
         "plain",
         colalign=["left", *["right"] * len(titles)],
         disable_numparse=True,
     )
-    more = len(rows) - MANY
+    more = len(directions) - MANY
     return f"{table}\nand {more:,} more, in the run's directions.jsonl" if more > 0 else table

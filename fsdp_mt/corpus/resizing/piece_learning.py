@@ -48,7 +48,7 @@ def learn_pieces(
     words = collections.Counter(
         word for pieces in subwords.encode(lines) for word in _words(pieces, new_characters)
     )
-    if not (words and count):
+    if not (count := min(count, sum(map(len, words)))):
         return {}
     candidates = _scored(_train(words, kind, round(count * _SURPLUS)), proto, kind)
     candidates = _sparing(subwords, candidates, new_characters, old_lines)

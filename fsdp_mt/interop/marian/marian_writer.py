@@ -139,16 +139,17 @@ def _vocabularies(model: TrainedModel) -> list[list[str]]:
     stored = model.task_state.get("hf_symbols") or [[EOS, UNK, PAD]] * 2
     targets = {pair.target for pair in model.pairs if model.framing.before}
     unused = {BOS, *(token for code, token in model.language_tokens.items() if code not in targets)}
-    present, old = set(model.source_symbols), {*unused, *itertools.chain(*stored)}
-    new = [symbol for symbol in model.source_symbols if symbol not in old]
-
-    def completed(symbols: Sequence[str]) -> list[str]:
-        kept = [symbol for symbol in dict.fromkeys(symbols) if symbol in present]
-        # CTranslate2's own converter takes the last row for that of <pad>.
-        return [*kept[:-1], *new, PAD] if kept[-1] == PAD else [*kept, *new]
-
-    source, target = map(completed, stored)
-    if all(source.index(symbol) == target.index(symbol) for symbol in (PAD, EOS, UNK)):
-        return [source, target]
-    # The tokenizer has one id for each of those three.
-    return [completed([*(x for side in stored for x in side if x != PAD), PAD])] * 2
+    present, old = set(model.source_symbols), list(dict.fromkeys(itertools.chain(*stored)))
+    known = unused.union(old)
+    new = [symbol for symbol in model.source_symbols if symbol not in known]
+    # The tokenizer has one id for each of these, so it would misread one side if they differed.
+    do_agree = all(stored[0].index(x) == stored[1].index(x) for x in (PAD, EOS, UNK))
+    if model.subwords and do_agree and not new and present.issuperset(old):
+        sides = zip(stored, (model.subwords, model.subwords.target), strict=True)
+        if all(present.intersection(each.pieces()) <= set(own) for own, each in sides):
+            return stored
+    kept = [symbol for symbol in old if symbol in present]  # two vocabularies become one
+    if stored[0][-1] != PAD:
+        return [[*kept, *new]] * 2
+    # CTranslate2's own converter takes the last row for that of <pad>.
+    return [[*(symbol for symbol in kept if symbol != PAD), *new, PAD]] * 2
