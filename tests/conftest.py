@@ -32,6 +32,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.hookimpl(tryfirst=True)  # before the fixtures
+def pytest_runtest_setup():
+    """Loading a model of CTranslate2 changes torch's threads too, and so the rounding."""
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(2).run(function)` runs it on two gloo ranks."""

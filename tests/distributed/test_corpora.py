@@ -62,17 +62,17 @@ def test_a_stage_begins_at_its_update_also_after_a_resume_on_other_ranks(mixed, 
 
 def decoded_sources(command):
     """The log, and the start of each source that validation has decoded."""
-    from fairseq.sequence_generator import SequenceGenerator
+    from fairseq_plugins.models.stacks import Encoder
 
-    generate, seen = SequenceGenerator.generate, set()
+    encode, seen = Encoder.forward_torchscript, set()  # which only a search calls
 
-    def watch(generator, models, sample, **options):
-        for row in sample["net_input"]["src_tokens"]:
-            start = (generator.tgt_dict[token] for token in row[row != generator.pad][:2])
+    def watch(encoder, inputs):
+        for row in inputs["src_tokens"]:
+            start = (encoder.dictionary[token] for token in row[row != encoder.padding_idx][:2])
             seen.add(" ".join(symbol for symbol in start if symbol[0] in "_<"))
-        return generate(generator, models, sample, **options)
+        return encode(encoder, inputs)
 
-    with mock.patch.object(SequenceGenerator, "generate", watch):
+    with mock.patch.object(Encoder, "forward_torchscript", watch):
         return logged(command), seen
 
 

@@ -164,7 +164,8 @@ def test_a_directions_score_chooses_the_best_checkpoint(folder, ranks, tmp_path)
     )
     short = """--eval-bleu-args '{"beam": 1, "max_len_b": 20}'"""
     (rows,) = ranks(1).run(logged, from_model(folder, tmp_path, best, harmful, short))
-    first, second = rows["valid"]
+    start, first, second = rows["valid"]
+    assert (start["num_updates"], "best_chrf_en-zh" in first) == (0, False)
     assert second["best_chrf_en-zh"] == first["chrf_en-zh"] > second["chrf_en-zh"]
     state = read_checkpoint(tmp_path / "checkpoint_best.pt")
     assert state["optimizer_history"][-1]["num_updates"] == 1

@@ -249,4 +249,4 @@ def test_nllb_without_tokenizer_json_takes_its_codes_from_another_file(
 def test_a_missing_source_and_a_full_folder_are_refused(hf, tmp_path):
     assert "There is no" in refusal(f"import {tmp_path}/nothing --out {tmp_path}/model")
     assert "exists already" in refusal(f"import {hf('m2m')} --out {hf('m2m')}")
-    assert "Drop --dict" in refusal(f"import {hf('m2m')} --langs en,de --out {tmp_path}/model")
+    assert "Drop --langs" in refusal(f"import {hf('m2m')} --langs en,de --out {tmp_path}/model")

@@ -84,6 +84,9 @@ def save(layout, folder):
         model.final_logits_bias.normal_(0, 0.5, generator=torch.Generator().manual_seed(0))
         for stack in (model.model.encoder, model.model.decoder):
             stack.embed_positions.weight.copy_(stack.embed_positions.create_weight())
+            for layer in stack.layers:  # or the norms would leave little of the source
+                layer.final_layer_norm.weight.sign_()
+                layer.self_attn_layer_norm.weight.sign_()
             stack.embed_tokens.weight[pad] *= layout == "finetuned"
         model.final_logits_bias[0, pad] = 0
         for symbol in {"<unk>", "<s>", *(f">>{code}<<" for code in marked)} & {*symbols}:
