@@ -88,4 +88,5 @@ def test_sharded_validation_goes_past_the_first_limit_or_warns_once(model, ranks
         return ranks(2).run(validate, flags(model.parent / "out", tmp_path / name, *options))
 
     assert scores("growing", '{"beam": 1}') == [(100, 0), (100, 0)]
-    assert [count for _, count in scores("fixed", '{"beam": 1, "max_len_b": 9}')] == [1, 0]
+    # Once for the validation before the update, and once for that after it.
+    assert [count for _, count in scores("fixed", '{"beam": 1, "max_len_b": 9}')] == [2, 0]
