@@ -64,7 +64,7 @@ def _write_data(folder: Path, symbols: list[str], sides: dict[str, list[list[int
 
 def _our_gradients(folder: Path) -> dict[str, Tensor]:
     """Those of a real run's only update, which Adam's first moment still holds."""
-    command = [Path(sys.executable).with_name("fairseq-train"), folder / "data"]
+    command: list[str | Path] = [Path(sys.executable).with_name("fairseq-train"), folder / "data"]
     command += ["--user-dir", Path(fairseq_plugins.__file__).parent, "--save-dir", folder / "run"]
     command += ["--finetune-from-model", folder / "model", *f"{_SAVERS} {_ONE_UPDATE}".split()]
     subprocess.run(command, check=True, stdout=sys.stderr)
