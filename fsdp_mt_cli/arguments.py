@@ -1,11 +1,13 @@
 """Arguments that several subcommands take."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from fsdp_mt.corpus.pairs import parse_pairs
 from fsdp_mt.corpus.readers.formats import format_names
 from fsdp_mt.corpus.readers.read_options import ReadOptions, parse_columns
+from fsdp_mt.errors import OptionError
 
 PATH_HELP = (
     f"a {format_names()} file; a folder or an archive; a prefix, like train for train.en and "
@@ -37,3 +39,9 @@ def add_layout(parser: Any, required: bool = True) -> None:
 def layout_of(args: argparse.Namespace) -> ReadOptions:
     columns = parse_columns(args.columns) if args.columns else {}
     return ReadOptions(parse_pairs(args.pairs), columns, args.quotes)
+
+
+def check_new_folder(out: Path) -> None:
+    """An empty one will do."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise OptionError(f"{out} exists already. Choose another --out.")

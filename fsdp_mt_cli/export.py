@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 
 from fsdp_mt.errors import OptionError
-from fsdp_mt_cli.arguments import positive
+from fsdp_mt_cli.arguments import check_new_folder, positive
 
 # Each format, which also names its extra, and the library that it is for.
 _LIBRARIES = {"fairseq": "fairseq", "hf": "transformers", "ctranslate2": "ctranslate2"}
@@ -51,8 +51,7 @@ def run(args: argparse.Namespace) -> None:
             f"--format {args.format} needs {library}. Install it with `pip install {library}`, or "
             f"as fsdp-mt's extra [{args.format}]."
         )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise OptionError(f"{out} exists already. Choose another --out.")
+    check_new_folder(out)
     from fairseq_plugins.conversion.exporting import export
     from fairseq_plugins.conversion.exporting.averaging import choose_checkpoints
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from fsdp_mt.errors import OptionError
+from fsdp_mt_cli.arguments import check_new_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     out = args.out
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise OptionError(f"{out} exists already. Choose another --out.")
+    check_new_folder(out)
     if len(args.dict) > 2:
         raise OptionError("--dict takes one dictionary, or the source's and then the target's.")
     from fairseq_plugins.conversion.importing import import_model

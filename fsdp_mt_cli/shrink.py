@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fsdp_mt.corpus.folder import data_folders
 from fsdp_mt.errors import OptionError
-from fsdp_mt_cli.arguments import positive
+from fsdp_mt_cli.arguments import check_new_folder, positive
 
 _SIDES = ("encoder", "decoder")
 
@@ -33,8 +33,7 @@ def run(args: argparse.Namespace) -> None:
     layers = {side: count for side in _SIDES if (count := getattr(args, f"{side}_layers"))}
     if not (data or layers):
         raise OptionError("Say what to keep, with --data, --encoder-layers or --decoder-layers.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise OptionError(f"{out} exists already. Choose another --out.")
+    check_new_folder(out)
     from tabulate import tabulate
 
     from fairseq_plugins.conversion.shrinking import evenly_spaced, shrink

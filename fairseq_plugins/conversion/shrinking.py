@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from fairseq.models import ARCH_MODEL_REGISTRY
 
-from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint, Weights
+from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint
 from fairseq_plugins.checkpoints.reading import find_checkpoint
 from fairseq_plugins.checkpoints.stock_state import without_copies
 from fairseq_plugins.checkpoints.stored_languages import language_tokens
@@ -21,7 +20,7 @@ from fairseq_plugins.conversion.importing.model_folder import (
     write_folder,
 )
 from fairseq_plugins.finetuning.fixed_options import own_architecture
-from fairseq_plugins.finetuning.growth import TABLES
+from fairseq_plugins.finetuning.growth import map_tables
 from fairseq_plugins.inference.trained import open_trained
 from fsdp_mt.corpus.draft import drafted
 from fsdp_mt.corpus.resizing.trimming import trim
@@ -53,8 +52,8 @@ def shrink(
         layers: how many to keep of the "encoder" and of the "decoder", where not all.
     """
     path = find_checkpoint(model)
-    large = small = _describe(open_trained(path, trust))
-    before = _size(large, path)
+    small = _describe(open_trained(path, trust))
+    before = _size(small, path)
     for side, count in layers.items():
         small = _with_layers(small, side, count)
     if data:
@@ -143,7 +142,7 @@ def _with_symbols_of(model: PretrainedModel, data: Sequence[Path], path: Path) -
     kept: dict[str, Any] = {n: [getattr(model, n)[row] for row in rows[n]] for n in _SIDES}
     return dataclasses.replace(
         model,
-        weights=model.weights | _tables(model.weights, rows),
+        weights=map_tables(model.weights, lambda table, side: read_all(table)[rows[side]]),
         subword_model=subwords.model,
         target_subword_model=subwords.target_model,
         settings=settings,
@@ -167,13 +166,3 @@ def _directions(trained: Sequence[str], languages: set[str]) -> list[str]:
     """Those among the languages. A model needs one, even if the data has only new ones."""
     shared = {name: sum(code in languages for code in name.split("-")) for name in trained}
     return [name for name in trained if shared[name] == 2] or [max(trained, key=shared.__getitem__)]
-
-
-def _tables(weights: Weights, rows: Mapping[str, list[int]]) -> Weights:
-    """Tied ones stay tied, and one at a time is in memory whole."""
-    names = [name for name in TABLES if name in weights]
-    tied = {id(weights[name]): name for name in names}
-    smaller = {
-        key: read_all(weights[name])[torch.tensor(rows[TABLES[name]])] for key, name in tied.items()
-    }
-    return {name: smaller[id(weights[name])] for name in names}

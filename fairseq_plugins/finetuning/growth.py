@@ -1,14 +1,14 @@
 """Gives a checkpoint's embeddings a row for each symbol that the run adds after its own."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from torch import Tensor
 
-from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint
+from fairseq_plugins.checkpoints.contents import SUBWORD_KEYS, Checkpoint, Weights
 from fairseq_plugins.checkpoints.stored_languages import language_tokens
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.corpus.tags import tag_symbol, tags_among
@@ -59,16 +59,19 @@ def grown(checkpoint: Checkpoint, now: Mapping[str, Any]) -> Checkpoint:
     )
     starts = _starts(checkpoint, now, set(added))
 
-    def grow(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        names = [name for name in TABLES if name in weights]
-        tied = {id(weights[name]): name for name in names}
-        larger = {
-            key: _grow(weights[name], now[TABLES[name]], tokens, starts[TABLES[name]])
-            for key, name in tied.items()
-        }
-        return weights | {name: larger[id(weights[name])] for name in names}
+    def grow(table: Tensor, side: str) -> Tensor:
+        return _grow(table, now[side], tokens, starts[side])
 
-    return checkpoint.with_vocabulary({side: now[side] for side in _SIDES}, grow)
+    symbols = {side: now[side] for side in _SIDES}
+    return checkpoint.with_vocabulary(symbols, lambda weights: map_tables(weights, grow))
+
+
+def map_tables(weights: Weights, change: Callable[[Tensor, str], Tensor]) -> Weights:
+    """The weights with `change(table, side)` for each of `TABLES`. Tied ones stay tied."""
+    names = [name for name in TABLES if name in weights]
+    tied = {id(weights[name]): name for name in names}
+    changed = {key: change(weights[name], TABLES[name]) for key, name in tied.items()}
+    return weights | {name: changed[id(weights[name])] for name in names}
 
 
 class _Start(NamedTuple):

@@ -16,7 +16,7 @@ from tests.support import published
 from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import run
 from tests.support.imported import LONGEST, assert_near, decode, fsdp_mt, logits, refusal
-from tests.support.published import FAMILIES, SENTENCES
+from tests.support.published import FAMILIES, SENTENCES, edit_json
 from tests.support.runs import PLUGIN, parse
 
 
@@ -123,13 +123,6 @@ def test_a_name_on_the_hub_is_looked_up_by_transformers(hf, tmp_path):
     assert f"{original.num_parameters():,} parameters" in printed
     spm = (tmp_path / "model" / "spm.model").read_bytes()
     assert spm == (hf("nllb") / "sentencepiece.bpe.model").read_bytes()
-
-
-def edit_json(name, **changes):
-    def edit(folder):
-        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
-
-    return edit
 
 
 def edit_weights(change):

@@ -18,6 +18,7 @@ from tests.support.checkpoints import read_checkpoint
 from tests.support.commands import REPO
 from tests.support.exports import with_python
 from tests.support.imported import assert_near, decode, fsdp_mt, logits, refusal, translate_greedily
+from tests.support.published import edit_json
 from tests.support.runs import PLUGIN, SAVERS, parse_flags, train
 from tests.support.translating import printed
 
@@ -251,14 +252,6 @@ def test_a_checkpoint_of_format_4_resumes_and_translates(text, ranks, tmp_path):
     shutil.copy(fixture, run / "checkpoint_last.pt")
     (updates,) = ranks(1).run(train, finetune(tmp_path / "data", tmp_path / "gone", run))
     assert len(updates) == 1
-
-
-def edit_json(name, **changes):
-    def edit(folder):
-        content = json.loads((folder / name).read_text()) | changes
-        (folder / name).write_text(json.dumps({k: v for k, v in content.items() if v is not None}))
-
-    return edit
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,9 @@
 This module must not import the plugin.
 """
 
-import io
 import json
 import random
 
-import sentencepiece
 import torch
 
 from tests.support import published
@@ -26,21 +24,6 @@ def german(line):
     return line.replace("e", "ä").replace("th", "z")
 
 
-def _train_subwords(path, lines):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
-        model_writer=model,
-        vocab_size=100,
-        hard_vocab_limit=False,
-        character_coverage=1,
-        minloglevel=2,
-    )
-    path.write_bytes(model.getvalue())
-    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    return [processor.id_to_piece(number) for number in range(3, len(processor))]
-
-
 def save(layout, folder):
     import transformers
 
@@ -48,8 +31,8 @@ def save(layout, folder):
     source_name, target_name, marked = LAYOUTS[layout]
     lines, is_separate = published.sentences(300), layout == "separate"
     sides = [
-        _train_subwords(folder / "source.spm", lines),
-        _train_subwords(folder / "target.spm", map(german, lines)),
+        published.train_subwords(folder / "source.spm", "unigram", lines, 100),
+        published.train_subwords(folder / "target.spm", "unigram", map(german, lines), 100),
     ]
     if is_separate:
         size = max(map(len, sides))

@@ -34,20 +34,25 @@ def sentences(count, seed=0):
     return [" ".join(draw.choices(_WORDS.split(), k=draw.randint(3, 8))) for _ in range(count)]
 
 
-def train_subwords(path, kind):
+def subword_model(kind, lines, size):
     """With sentencepiece's own ids and normalization, which are not those of `prepare`."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences(300)),
+        sentence_iterator=iter(lines),
         model_writer=model,
         model_type=kind,
-        vocab_size=120,
+        vocab_size=size,
         hard_vocab_limit=False,
         character_coverage=1,
         minloglevel=2,
     )
-    path.write_bytes(model.getvalue())
-    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return model.getvalue()
+
+
+def train_subwords(path, kind, lines=None, size=120):
+    """Write such a model, and return its pieces."""
+    path.write_bytes(subword_model(kind, lines or sentences(300), size))
+    processor = sentencepiece.SentencePieceProcessor(str(path))
     return [processor.id_to_piece(number) for number in range(3, len(processor))]
 
 
@@ -91,6 +96,13 @@ def save_for_transformers(family, folder):
     model = getattr(transformers, f"{kind}ForConditionalGeneration")(config)
     randomize(model).save_pretrained(folder)
     return folder
+
+
+def edit_json(name, **changes):
+    def edit(folder):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+
+    return edit
 
 
 def without_sentencepiece(folder, copy):

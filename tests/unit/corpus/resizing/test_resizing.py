@@ -1,16 +1,15 @@
 """Trimming and extending sentencepiece models of both kinds, on random text."""
 
-import io
 import itertools
 import random
 
 import pytest
-import sentencepiece
 
 from fsdp_mt.corpus.resizing.piece_learning import learn_pieces
 from fsdp_mt.corpus.resizing.trimming import trim
 from fsdp_mt.corpus.subwords import Subwords
 from fsdp_mt.errors import OptionError
+from tests.support.published import subword_model
 
 KINDS = ["unigram", "bpe"]
 LATIN, GREEK = "abcdefgh", "αβγδεζηθ"
@@ -22,19 +21,8 @@ def language(letters, seed, count=400):
     return [" ".join(rng.choices(words, k=6)) + f" {rng.randrange(99)}." for _ in range(count)]
 
 
-def trained(kind, lines, **options):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
-        model_writer=model,
-        model_type=kind,
-        vocab_size=600,
-        hard_vocab_limit=False,
-        character_coverage=1,
-        minloglevel=2,
-        **options,
-    )
-    return Subwords(model.getvalue())
+def trained(kind, lines):
+    return Subwords(subword_model(kind, lines, 600))
 
 
 def used_by(subwords, lines):
