@@ -12,7 +12,7 @@ from fairseq_plugins.config import modes
 from fairseq_plugins.launch import host_threads, training_run
 from fsdp_mt.host import cores
 from tests.support.cores import GPU, rank, span
-from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse
+from tests.support.runs import OURS, PLUGIN, SAVERS, flags, parse_for_this_rank
 
 
 def placement():
@@ -32,7 +32,8 @@ def threads_in_a_run(command, environ):
         mock.patch.object(cores, "read_rank_cpus", return_value=own),
         mock.patch.object(os, "sched_setaffinity") as bind,
     ):
-        training_run.run_training(lambda _: seen.append(torch.get_num_threads()), parse(command))
+        cfg = parse_for_this_rank(command)
+        training_run.run_training(lambda _: seen.append(torch.get_num_threads()), cfg)
     masks = [call.args[1] for call in bind.call_args_list]
     assert masks in ([], [node, seen[0][0]])
     assert placement() == seen[0]

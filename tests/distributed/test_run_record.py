@@ -15,7 +15,7 @@ from fairseq_plugins.reporting.run_record import RunRecord
 from fsdp_mt.errors import TrainingError
 from fsdp_mt.serialization.folder_lock import locked
 from tests.support.ranks import rank_and_size
-from tests.support.runs import OURS, PLUGIN, flags, parse, refusal, train
+from tests.support.runs import OURS, PLUGIN, flags, parse, parse_for_this_rank, refusal, train
 
 SHORT = (PLUGIN, OURS, "--max-update 1 --log-format simple --log-interval 1 --disable-validation")
 
@@ -109,7 +109,7 @@ def fail(command, failing_ranks, error):
             raise error
 
     try:
-        run_stock_training(main, parse(f"{command} --distributed-rank {rank_and_size()[0]}"))
+        run_stock_training(main, parse_for_this_rank(command))
     except type(error):
         return True
     return False

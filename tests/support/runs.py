@@ -83,6 +83,12 @@ def parse(*args):
     return cfg
 
 
+def parse_for_this_rank(command):
+    """With the rank and the world size that a launcher would fill in."""
+    rank, size = rank_and_size()
+    return parse(f"{command} --distributed-world-size {size} --distributed-rank {rank}")
+
+
 @functools.cache
 def _compose(*args):
     from fairseq.dataclass import utils
@@ -115,8 +121,7 @@ def train(command):
     from fairseq import checkpoint_utils
     from fairseq_cli import train
 
-    rank, size = rank_and_size()
-    cfg = parse(f"{command} --distributed-world-size {size} --distributed-rank {rank}")
+    cfg = parse_for_this_rank(command)
     main = train.main
     if cfg.common.user_dir:
         sys.modules["fairseq_plugins.launch.preflight"].check_run(cfg)
