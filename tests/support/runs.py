@@ -55,12 +55,12 @@ def preprocess(command):
     preprocess.main(options.get_preprocessing_parser().parse_args(shlex.split(command)))
 
 
-def parse_flags(command, parser="get_training_parser"):
+def parse_flags(command, parser="get_training_parser", **kwargs):
     from fairseq import options
 
     with mock.patch.object(sys, "argv", ["fairseq", *shlex.split(command)]):
         parser = getattr(options, parser)()  # loads the user dir, and so may patch what follows
-        return options.parse_args_and_arch(parser)
+        return options.parse_args_and_arch(parser, **kwargs)
 
 
 def parse(*args):

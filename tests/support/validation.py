@@ -1,7 +1,6 @@
 """Runs `fairseq-validate` inside a test's ranks."""
 
 import copy
-import functools
 from unittest import mock
 
 from tests.support.ranks import rank_and_size
@@ -23,15 +22,9 @@ def printed(function, *args):
 
 
 def validate(command):
-    from fairseq import options
     from fairseq_cli import validate
 
     rank, size = rank_and_size()
     command += f" --distributed-world-size {size} --distributed-rank {rank}"
-    with mock.patch.object(
-        options,
-        "parse_args_and_arch",
-        functools.partial(options.parse_args_and_arch, suppress_defaults=True),
-    ):
-        given = parse_flags(command, "get_validation_parser")
+    given = parse_flags(command, "get_validation_parser", suppress_defaults=True)
     validate.main(copy.deepcopy(parse(command, "get_validation_parser")), given)
