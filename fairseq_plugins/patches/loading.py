@@ -1,5 +1,6 @@
 """The places where fairseq saves and loads checkpoints, or otherwise calls `torch.load`."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,15 +8,18 @@ import torch.distributed as dist
 from fairseq import checkpoint_utils as stock
 from fairseq.dataclass.utils import omegaconf_no_object_check, overwrite_args_by_name
 from fairseq.file_io import PathManager
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from fairseq_plugins.checkpoints.reading import open_checkpoint, open_model
+from fairseq_plugins.config.nodes import get_option
 from fairseq_plugins.config.settings import CheckpointSettings
 from fairseq_plugins.patches.training_subset import set_apart
 from fairseq_plugins.training.persistence.resumable import ResumableTrainer
 from fairseq_plugins.training.persistence.start import start_or_resume
 from fsdp_mt.errors import CheckpointError
 from fsdp_mt.serialization.stored_tensors import read_all
+
+logger = logging.getLogger(__name__)
 
 _stock_save, _stock_load = stock.save_checkpoint, stock.load_checkpoint
 
@@ -60,7 +64,18 @@ def load_checkpoint_to_cpu(
             state["cfg"] = OmegaConf.create(state["cfg"])
         OmegaConf.set_struct(state["cfg"], True)
         overwrite_args_by_name(state["cfg"], arg_overrides or {})
+        _warn_of_another_criterion(state["cfg"], (arg_overrides or {}).get("criterion"))
     return stock._upgrade_state_dict(state)
+
+
+def _warn_of_another_criterion(cfg: DictConfig, wanted: object) -> None:
+    """fairseq's overrides, such as the flags of `fairseq-validate`, change only its options."""
+    kept = get_option(get_option(cfg, "criterion"), "_name")
+    if isinstance(wanted, str) and kept not in (None, wanted):
+        logger.warning(
+            "--criterion %s has no effect: a checkpoint keeps the criterion of its run, %s.",
+            *(wanted, kept),
+        )
 
 
 def load_ema_from_checkpoint(fpath: str) -> dict[str, Any]:

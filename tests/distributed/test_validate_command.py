@@ -67,3 +67,12 @@ def test_flags_that_it_does_not_read_get_a_warning(run, caplog):
         validate(f"{run[0]} --max-valid-steps 1 --eval-bleu")
     warnings = [r.getMessage().split()[3] for r in caplog.records if r.name.endswith("stored_run")]
     assert warnings == ["--max-valid-steps.", "--eval-bleu."]
+
+
+@pytest.mark.parametrize("is_another", [True, False])
+def test_a_criterion_other_than_the_checkpoints_gets_a_warning(is_another, run, caplog):
+    (command, expected), own = run, "fused_label_smoothed_cross_entropy"
+    with mock.patch("fairseq_cli.validate.reset_logging"):
+        found = printed(validate, f"{command} --criterion {'cross_entropy' if is_another else own}")
+    assert found["valid"]["loss"] == expected["valid"]["loss"]
+    assert caplog.text.count(f"keeps the criterion of its run, {own}") == is_another
