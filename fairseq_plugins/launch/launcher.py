@@ -25,7 +25,7 @@ from fairseq_plugins.launch import signals, slurm
 from fairseq_plugins.launch.preflight import check_run
 from fairseq_plugins.launch.rank_process import distributed_main
 from fairseq_plugins.launch.training_run import run_stock_training, run_training
-from fairseq_plugins.reporting.run_record import RunRecord
+from fairseq_plugins.reporting.run_record import RunRecord, copying_warnings
 from fsdp_mt.devices import tune_malloc_of_children
 from fsdp_mt.distributed.groups import stay_on_loopback
 from fsdp_mt.errors import OptionError, TrainingError
@@ -36,9 +36,10 @@ _Main = Callable[..., Any]
 
 
 def launch_training(cfg: DictConfig, main: _Main, **kwargs: Any) -> None:
-    check_run(cfg)
+    with copying_warnings() as warnings:
+        check_run(cfg)
     run = run_stock_training if stock_only_feature(cfg) else run_training
-    record = RunRecord.of(cfg)
+    record = RunRecord.of(cfg, warnings.getvalue())
     with record.watching_ranks() if record else contextlib.nullcontext():
         launch(cfg, functools.partial(run, main, record=record), **kwargs)
 

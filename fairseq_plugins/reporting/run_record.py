@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import fcntl
 import functools
+import io
 import itertools
 import logging
 import os
@@ -44,9 +45,10 @@ class RunRecord:
     suffix: str
     recipe: str
     opening: str  # this start's first line in the log, which no other start has
+    warnings: str = ""  # the lines that were logged before the job had the folder
 
     @classmethod
-    def of(cls, cfg: DictConfig) -> "RunRecord | None":
+    def of(cls, cfg: DictConfig, warnings: str = "") -> "RunRecord | None":
         """None with `--no-save`. Call it before the launcher puts a rank's place into `cfg`."""
         saving = cfg.checkpoint
         if saving.no_save:
@@ -55,7 +57,8 @@ class RunRecord:
             f"Started at {datetime.datetime.now().astimezone().isoformat()} as process "
             f"{os.getpid()} on {socket.gethostname()}, in {os.getcwd()}: {shlex.join(sys.argv)}"
         )
-        return cls(Path(saving.save_dir), saving.checkpoint_suffix or "", recipe_text(cfg), opening)
+        folder, suffix = Path(saving.save_dir), saving.checkpoint_suffix or ""
+        return cls(folder, suffix, recipe_text(cfg), opening, warnings)
 
     @property
     def log(self) -> Path:
@@ -91,7 +94,7 @@ class RunRecord:
         _unshare(self.log)
         handler = _LogFile(self.log, encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(LOG_LINE)
-        handler.handle(_entry(logging.INFO, self.opening))
+        handler.handle(_entry(logging.INFO, f"{self.opening}\n{self.warnings}".rstrip("\n")))
         logging.root.addHandler(handler)
         try:
             yield
@@ -112,6 +115,21 @@ class RunRecord:
             if _encoded(text) not in this_start:
                 with self.log.open("ab") as end:
                     end.write(_encoded(LOG_LINE.format(_entry(logging.ERROR, text)) + "\n"))
+
+
+@contextlib.contextmanager
+def copying_warnings() -> Iterator[io.StringIO]:
+    """The plugin's, as lines of the log. They still go where they would have gone."""
+    plugin, copier = logging.getLogger("fairseq_plugins"), logging.StreamHandler(io.StringIO())
+    copier.setLevel(logging.WARNING)
+    copier.setFormatter(LOG_LINE)
+    # Python prints warnings by itself only as long as it finds no handler.
+    screen = [logging.lastResort] if logging.lastResort and not plugin.hasHandlers() else []
+    with contextlib.ExitStack() as stack:
+        for handler in (copier, *screen):
+            plugin.addHandler(handler)
+            stack.callback(plugin.removeHandler, handler)
+        yield copier.stream
 
 
 class _LogFile(logging.FileHandler):
