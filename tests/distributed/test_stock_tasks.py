@@ -49,9 +49,10 @@ def test_it_trains(command, folder, ranks, tmp_path):
 
 def test_bart_trains_the_same_with_bleu_and_heeds_the_search(folder, ranks, tmp_path):
     command = f"{folder} {BART} --arch mbart_base {SMALL} {ONE_UPDATE} --batch-size 8"
+    command += f" --save-dir {tmp_path}"
     bleu = """--eval-bleu --eval-bleu-args '{"beam": 2, "max_len_b": 3}'"""
     expected = ranks(1).run(train, f"{command} --no-save --disable-validation")
-    assert ranks(1).run(train, f"{command} {bleu} --save-dir {tmp_path}") == expected
+    assert ranks(1).run(train, f"{command} {bleu}") == expected
 
     command = f"{folder} {BART} --path {tmp_path}/checkpoint_last.pt --temperature 100"
     (best,), (sampled,) = (ranks(1).run(generate, command + more) for more in ("", " --sampling"))
