@@ -20,7 +20,7 @@ import torch
 
 from tests.support.marian import make_marian
 from tests.support.ranks import rank_and_size
-from tests.support.runs import PLUGIN, SMALL, parse, parse_flags
+from tests.support.runs import PLUGIN, SMALL, parse_flags, parse_for_this_rank
 from tests.support.toys import batch, toy_task
 
 UPDATES = 3
@@ -182,7 +182,6 @@ def reference(mix):
 
 def build_trainer(mix, *more_flags):
     """Our trainer, built as `fairseq-train` builds it."""
-    rank, size = rank_and_size()
     recompute_inside = mix.policy and not mix.recompute_outside
     switches = {
         "--cpu": mix.device == "cpu",
@@ -202,14 +201,13 @@ def build_trainer(mix, *more_flags):
         "--compile-layers": mix.compiled,
         MARIAN: mix.marian,
     }
-    cfg = parse(
+    cfg = parse_for_this_rank(
         f"{_model_flags(mix)} {PLUGIN} --ddp-backend fully_sharded --min-params-to-wrap 0 "
         f"--arch {'fsdp_' * mix.our_model}transformer --optimizer {'cpu_' * mix.our_adam}adam "
         f"--criterion {'fused_' * mix.our_criterion}label_smoothed_cross_entropy --seed {mix.seed} "
         f"--lr {LR} --adam-eps {EPS} --weight-decay {DECAY} --clip-norm {CLIP} "
         "--fp16-init-scale 16 "
         f"--encoder-layerdrop {mix.layerdrop} --decoder-layerdrop {mix.layerdrop} "
-        f"--distributed-world-size {size} --distributed-rank {rank} "
         + " ".join([*(flag for flag, is_on in switches.items() if is_on), *more_flags])
     )
     from fairseq import distributed, trainer

@@ -13,7 +13,7 @@ import torch
 
 from tests.support import mixes, toys
 from tests.support.ranks import rank_and_size
-from tests.support.runs import OURS, PLUGIN, parse
+from tests.support.runs import OURS, PLUGIN, parse_for_this_rank
 
 CHUNKS = 4
 PIPELINE = f"{PLUGIN} {OURS} --pipeline-model-parallel"
@@ -55,20 +55,19 @@ def reference(case):
 
 
 def build_trainer(case, flags):
-    rank, size = rank_and_size()
+    rank, _ = rank_and_size()
     switches = {
         mixes.MARIAN: case.marian,
         "--cpu": case.device == "cpu",
         f"--{case.precision}": case.precision != "fp32",
         f"--freeze '{case.freeze}'": case.freeze,
     }
-    cfg = parse(
+    cfg = parse_for_this_rank(
         f"{mixes._model_flags(case)} {PLUGIN} --arch fsdp_transformer --optimizer adam "
         f"--criterion {'fused_' * case.our_criterion}label_smoothed_cross_entropy "
         f"--seed {case.seed} --lr {mixes.LR} --adam-eps {mixes.EPS} --weight-decay {mixes.DECAY} "
         f"--clip-norm {mixes.CLIP} --fp16-init-scale 16 --encoder-layerdrop {case.layerdrop} "
-        f"--decoder-layerdrop {case.layerdrop} --distributed-world-size {size} "
-        f"--distributed-rank {rank} --pipeline-chunks {CHUNKS} {flags} "
+        f"--decoder-layerdrop {case.layerdrop} --pipeline-chunks {CHUNKS} {flags} "
         + " ".join(flag for flag, is_on in switches.items() if is_on)
     )
     from fairseq import trainer
