@@ -167,12 +167,13 @@ class Subwords:
         """One line of text, without the symbols that are no text, such as language tokens."""
         if self._target:  # OPUS-MT's vocabulary also has text that the targets' model lacks
             kept = [piece for piece in pieces if self._target._has(piece) or not _MARK.match(piece)]
-            text = self._target._processor.decode_pieces(kept) if kept else ""
-            text = text.replace(_SPACE, " ").strip(" ")
+            text = self._target._joined(kept).replace(_SPACE, " ").strip(" ")
         else:
-            kept = [piece for piece in pieces if len(piece) == 1 or self._has(piece)]
-            text = self._processor.decode_pieces(kept) if kept else ""
+            text = self._joined([piece for piece in pieces if len(piece) == 1 or self._has(piece)])
         return re.sub(r"[\0\r\n]", " ", text)  # our readers refuse a file that has a NUL
+
+    def _joined(self, pieces: list[str]) -> str:
+        return self._processor.decode_pieces(pieces) if pieces else ""
 
     def _has(self, piece: str) -> bool:
         return self._processor.piece_to_id(piece) != self._processor.unk_id()
