@@ -85,10 +85,35 @@ def dictionary_text(symbols: Sequence[str]) -> str:
 
 def read_dictionary(path: Path) -> list[str]:
     """All symbols, in the order of their ids."""
-    return parse_dictionary(path.read_bytes(), path)
+    return _parse_dictionary(path.read_bytes(), path)
 
 
-def parse_dictionary(content: bytes, path: Path) -> list[str]:
+def inode(path: Path | str) -> tuple[int, int]:
+    """What the hard links to one file have in common."""
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+class DictionaryCache:
+    """A folder has a dictionary for each language, and most are links or copies of one."""
+
+    def __init__(self) -> None:
+        self._by_inode: dict[tuple[int, int], list[str]] = {}
+        self._by_content: list[tuple[bytes, list[str]]] = []
+
+    def read(self, path: Path) -> list[str]:
+        """As `read_dictionary`, but equal files give the very same list."""
+        if (key := inode(path)) not in self._by_inode:
+            content = path.read_bytes()
+            symbols = next((known for other, known in self._by_content if other == content), None)
+            if symbols is None:
+                symbols = _parse_dictionary(content, path)
+                self._by_content.append((content, symbols))
+            self._by_inode[key] = symbols
+        return self._by_inode[key]
+
+
+def _parse_dictionary(content: bytes, path: Path) -> list[str]:
     try:
         text = io.TextIOWrapper(io.BytesIO(content), "utf-8").read()
     except UnicodeDecodeError as error:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsdp_mt.corpus.binary import EOS, DatasetReader, parse_dictionary
+from fsdp_mt.corpus.binary import EOS, DatasetReader, DictionaryCache, inode
 from fsdp_mt.corpus.folder import (
     MANIFEST,
     REPORT,
@@ -48,28 +47,12 @@ def _first_difference(ours: Sequence[str], theirs: Sequence[str]) -> int | None:
     return None
 
 
-def _inode(path: Path | str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
-
-
 @dataclass
 class _Known:
     """What has been read, so that hard links and copies are not read again."""
 
-    by_inode: dict[tuple[int, int], list[str]] = field(default_factory=dict)
-    by_content: list[tuple[bytes, list[str]]] = field(default_factory=list)
+    dictionaries: DictionaryCache = field(default_factory=DictionaryCache)
     sentences: dict[object, int] = field(default_factory=dict)  # of each sound dataset
-
-    def symbols(self, path: Path) -> list[str]:
-        if (inode := _inode(path)) not in self.by_inode:
-            content = path.read_bytes()
-            symbols = next((known for other, known in self.by_content if other == content), None)
-            if symbols is None:
-                symbols = parse_dictionary(content, path)
-                self.by_content.append((content, symbols))
-            self.by_inode[inode] = symbols
-        return self.by_inode[inode]
 
 
 class FolderCheck:
@@ -173,7 +156,7 @@ class FolderCheck:
         return {}
 
     def _read_symbols(self, path: Path) -> list[str]:
-        symbols, written = self._known.symbols(path), self._report.get("vocabulary", 0)
+        symbols, written = self._known.dictionaries.read(path), self._report.get("vocabulary", 0)
         # The last symbols are the rarest, so a sample of the text would seldom show their loss.
         if path.parent == self.folder and path.match("dict.*.txt") and len(symbols) < written:
             raise DataError(
@@ -183,7 +166,7 @@ class FolderCheck:
 
     def _checked_sentences(self, prefix: str, dictionary: Path, size: int) -> int | None:
         """How many the dataset has. None stands for another of fairseq's formats."""
-        key = (_inode(f"{prefix}.idx"), _inode(f"{prefix}.bin"), size)
+        key = (inode(f"{prefix}.idx"), inode(f"{prefix}.bin"), size)
         if key not in self._known.sentences and (reader := DatasetReader.open(Path(prefix))):
             self._check_tokens(reader, dictionary, size)
             self._known.sentences[key] = reader.sentences

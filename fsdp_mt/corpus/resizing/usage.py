@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsdp_mt.corpus.binary import DatasetReader, read_dictionary
+from fsdp_mt.corpus.binary import DatasetReader, DictionaryCache, inode
 from fsdp_mt.corpus.folder import corpus_folders, dictionary_file, file_names
 from fsdp_mt.errors import DataError
 
@@ -22,18 +22,19 @@ class Usage(NamedTuple):
 
 def survey(folders: Sequence[Path], vocabularies: Sequence[list[str]]) -> Usage:
     """`vocabularies` are a model's. Each dictionary must agree with one, as far as both go."""
-    usage, seen = Usage(set(), set()), set()
+    usage, seen, dictionaries = Usage(set(), set()), set(), DictionaryCache()
     for folder in folders:
         if not (files := list(_files(folder))):
             raise DataError(
                 f"{folder} has no binarized text. Make it with `fsdp-mt prepare --model MODEL`."
             )
         for language in sorted({language for _, language in files}):
-            symbols = _checked_dictionary(dictionary_file(folder, language), vocabularies)
+            path = dictionary_file(folder, language)
+            symbols = dictionaries.read(path)
+            _check_dictionary(path, symbols, vocabularies)
             is_used = np.zeros(len(symbols), bool)
             for prefix in (prefix for prefix, code in files if code == language):
-                status = Path(f"{prefix}.bin").stat()
-                if (identity := (status.st_dev, status.st_ino)) not in seen:  # a hard link
+                if (identity := inode(f"{prefix}.bin")) not in seen:
                     seen.add(identity)
                     _mark(prefix, is_used)
             usage.symbols.update(symbols[number] for number in np.flatnonzero(is_used))
@@ -48,14 +49,12 @@ def _files(folder: Path) -> Iterator[tuple[Path, str]]:
             yield path / match[1], match[2]
 
 
-def _checked_dictionary(path: Path, vocabularies: Sequence[list[str]]) -> list[str]:
-    symbols = read_dictionary(path)
+def _check_dictionary(path: Path, symbols: list[str], vocabularies: Sequence[list[str]]) -> None:
     if not any(symbols[: len(own)] == own[: len(symbols)] for own in vocabularies):
         raise DataError(
             f"{path} is not the model's dictionary. Make the data with `fsdp-mt prepare --model "
             "MODEL`."
         )
-    return symbols
 
 
 def _mark(prefix: Path, is_used: np.ndarray) -> None:

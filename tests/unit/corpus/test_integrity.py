@@ -1,4 +1,4 @@
-"""The check of a folder with very many files."""
+"""The check and the survey of a folder with very many files."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import numpy as np
 
 from fsdp_mt.corpus import binary, integrity
 from fsdp_mt.corpus.integrity import FolderCheck
+from fsdp_mt.corpus.resizing.usage import survey
 
 
 def write_folder(folder, place):
@@ -29,7 +30,7 @@ def calls_of(owner, name, monkeypatch):
 
 def test_links_and_equal_dictionaries_are_read_once(tmp_path, monkeypatch):
     write_folder(tmp_path, os.link)
-    parsed = calls_of(integrity, "parse_dictionary", monkeypatch)
+    parsed = calls_of(binary, "_parse_dictionary", monkeypatch)
     read = calls_of(binary.DatasetReader, "read", monkeypatch)
     assert not list(FolderCheck(tmp_path, whole=True).problems())
     assert (len(parsed), len(read)) == (1, 1)
@@ -37,6 +38,15 @@ def test_links_and_equal_dictionaries_are_read_once(tmp_path, monkeypatch):
     (tmp_path / "dict.j.txt").write_text("")
     (fault,) = FolderCheck(tmp_path).problems()
     assert "train.x-j.j.bin has the id 4" in fault.cause
+
+
+def test_the_survey_for_shrinking_reads_them_once_too(tmp_path, monkeypatch):
+    write_folder(tmp_path, os.link)
+    vocabulary = binary.read_dictionary(tmp_path / "dict.x.txt")
+    parsed = calls_of(binary, "_parse_dictionary", monkeypatch)
+    read = calls_of(binary.DatasetReader, "read", monkeypatch)
+    assert survey([tmp_path], [vocabulary]) == ({"a", "</s>"}, set("xabcdefghij"))
+    assert (len(parsed), len(read)) == (1, 1)
 
 
 def test_the_sample_is_bounded_but_every_length_is_checked(tmp_path, monkeypatch):
