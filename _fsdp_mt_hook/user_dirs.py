@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 
 _FLAG = "--user-dir"
 
+# What each function that loads first goes on to call, by its module and name. The plugin puts its
+# own here and not into the module, where a user may have wrapped the function in the meantime.
+CALLEES: dict[tuple[Any, str], Callable[..., Any]] = {}
+
 
 def import_several(utils: Any) -> None:
     """Ours goes first, so that a user's plugin builds on the mended fairseq in either order."""
@@ -80,15 +84,14 @@ def load_before_launch(utils: Any) -> None:
 
 
 def _hand_over(module: Any, name: str, load: Callable[..., None]) -> None:
-    """Make a function `load` first, and pass the call on if the plugin has taken its place."""
-    stock = getattr(module, name)
+    """Make a function `load` first, until the plugin has taken the call over."""
+    stock = CALLEES[module, name] = getattr(module, name)
 
     @functools.wraps(stock)
     def load_and_call(*args: Any, **kwargs: Any) -> Any:
-        before = getattr(module, name)
-        load(*args, **kwargs)
-        now = getattr(module, name)
-        return (now if now is not before or _is_the_plugins(now) else stock)(*args, **kwargs)
+        if CALLEES[module, name] is stock:
+            load(*args, **kwargs)
+        return CALLEES[module, name](*args, **kwargs)
 
     setattr(module, name, load_and_call)
 

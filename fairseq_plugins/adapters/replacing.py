@@ -9,8 +9,15 @@ from typing import Any
 
 from fairseq import utils
 
+from _fsdp_mt_hook.user_dirs import CALLEES
+
 # The command's own module is __main__ under `python -m`, and __mp_main__ in the ranks it spawns.
 _IMPORTERS = {"fairseq", "fairseq_cli", "__main__", "__mp_main__"}
+
+
+def stock_function(module: ModuleType, name: str) -> Any:
+    """fairseq's own, from under the start-up hook's wrapper. Take it before it is replaced."""
+    return CALLEES.get((module, name)) or getattr(module, name)
 
 
 def replace(owner: Any, name: str, replacement: Any, *others: ModuleType | None) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import logging
 import os
 import signal
@@ -17,6 +16,7 @@ from fairseq.distributed import utils as stock
 from omegaconf import DictConfig
 from torch.multiprocessing.spawn import ProcessException
 
+from fairseq_plugins.adapters.replacing import stock_function
 from fairseq_plugins.config.modes import stock_only_feature
 from fairseq_plugins.config.nodes import as_dict, config_with, set_option
 from fairseq_plugins.config.pipeline_options import PipelineSettings
@@ -30,7 +30,7 @@ from fsdp_mt.devices import tune_malloc_of_children
 from fsdp_mt.distributed.groups import stay_on_loopback
 from fsdp_mt.errors import OptionError, TrainingError
 
-_stock_call_main = inspect.unwrap(stock.call_main)  # from under the start-up hook's wrapper
+_stock_call_main = stock_function(stock, "call_main")
 
 _Main = Callable[..., Any]
 

@@ -29,6 +29,7 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 
+from _fsdp_mt_hook.user_dirs import CALLEES
 from fairseq_plugins.adapters.replacing import replace
 from fairseq_plugins.launch import assembly, rank_process
 from fairseq_plugins.models.layer_drop import KeyedLayerDrop
@@ -110,5 +111,7 @@ def apply() -> None:
     for owner, name, replacement in _PATCHES:
         if isinstance(owner, dict):
             owner[name] = replacement
+        elif (owner, name) in CALLEES:
+            CALLEES[owner, name] = replacement
         else:
             replace(owner, name, replacement)

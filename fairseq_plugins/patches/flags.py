@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import inspect
 import sys
 from typing import Any
 
@@ -15,12 +14,12 @@ from omegaconf import DictConfig, open_dict
 from _fsdp_mt_hook.options import FsdpOptions
 from _fsdp_mt_hook.user_dirs import load_from_flags
 from fairseq_plugins.adapters.config_adapter import has_flag
+from fairseq_plugins.adapters.replacing import stock_function
 from fairseq_plugins.finetuning.configuring import parse_for_finetuning
 from fairseq_plugins.launch.trust import bind_trust
 
-# From under the start-up hook's wrappers, which would hand the call back.
-_stock_parse = inspect.unwrap(options.parse_args_and_arch)
-_stock_convert = inspect.unwrap(utils.convert_namespace_to_omegaconf)
+_stock_parse = stock_function(options, "parse_args_and_arch")
+_stock_convert = stock_function(utils, "convert_namespace_to_omegaconf")
 
 _FIELDS = {f"fsdp_{field.name}": field for field in dataclasses.fields(FsdpOptions)}
 

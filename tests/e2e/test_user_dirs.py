@@ -37,6 +37,21 @@ def main():
 
 main()
 """
+WRAPS_FIRST = """
+from fairseq import options
+
+stock = options.parse_args_and_arch
+
+
+def parse(*args, **kwargs):
+    print("my wrapper")
+    return stock(*args, **kwargs)
+
+
+options.parse_args_and_arch = parse
+for words in {lists}:
+    print(options.parse_args_and_arch(options.get_training_parser(), words).fsdp_freeze)
+"""
 
 
 @pytest.fixture
@@ -79,6 +94,13 @@ def test_lists_of_flags_parse_as_command_lines_do(plugin, tmp_path):
         "fc2",
     ]
     assert process.stderr.count("The user dir older/my_plugin is left out") == 1
+
+
+def test_a_wrapper_that_a_script_made_before_the_plugin_came_runs_once_in_each_call(tmp_path):
+    lists = [f"data {PLUGIN} --arch fsdp_transformer --freeze fc{n}".split() for n in (1, 2)]
+    (tmp_path / "wraps.py").write_text(WRAPS_FIRST.format(lists=lists))
+    lines = run("python wraps.py", cwd=tmp_path).stdout.splitlines()
+    assert lines == ["my wrapper", "fc1", "my wrapper", "fc2"]
 
 
 def test_under_hydra_a_plugin_that_imports_ours_is_enough(plugin, prepared, tmp_path):
