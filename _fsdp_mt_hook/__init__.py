@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
+# Taken before the seconds of imports, in which the parent may die. A fork has no entry of its own.
+FIRST_PARENT = {os.getpid(): os.getppid()}
+
 
 class _Finder:
     """Gives the few modules that need mending a loader that mends them."""

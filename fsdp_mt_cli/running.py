@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from _fsdp_mt_hook.torchrun import end_with_torchrun
 from fsdp_mt.errors import FsdpMtError, OptionError
 from fsdp_mt.interop.ctranslate2.ct2_manifest import is_ct2_folder
 from fsdp_mt.translation.backend import PRECISIONS, Backend, Loading
@@ -125,7 +126,7 @@ def open_backend(paths: Sequence[Path], args: argparse.Namespace) -> Iterator[Ba
     with contextlib.ExitStack() as stack:
         crew = Crew()
         if is_launched:
-            crew = stack.enter_context(Crew.of_torchrun().joined())
+            crew = stack.enter_context(_join_torchrun())
         elif ranks > 1:
             crew = stack.enter_context(local_crew(ranks, functools.partial(_serve, paths, loading)))
         yield _torch_backend(paths, loading, crew)
@@ -135,13 +136,18 @@ def open_backend(paths: Sequence[Path], args: argparse.Namespace) -> Iterator[Ba
 
 def serve_rank_0(paths: Sequence[Path], args: argparse.Namespace) -> NoReturn:
     """For torchrun's other ranks. They leave all errors to rank 0, and torchrun then ends them."""
-    from fsdp_mt.distributed.crew import Crew
-
     with contextlib.suppress(FsdpMtError, OSError):
         loading = _loading(paths, args)
-        with Crew.of_torchrun().joined() as crew:
+        with _join_torchrun() as crew:
             _serve(paths, loading, crew)
     sys.exit()
+
+
+def _join_torchrun() -> contextlib.AbstractContextManager["Crew"]:
+    from fsdp_mt.distributed.crew import Crew
+
+    end_with_torchrun()
+    return Crew.of_torchrun().joined()
 
 
 def _loading(paths: Sequence[Path], args: argparse.Namespace) -> Loading:

@@ -16,6 +16,7 @@ from fairseq import utils
 from fairseq.distributed import utils as stock
 from omegaconf import DictConfig
 
+from _fsdp_mt_hook.torchrun import end_with_torchrun
 from fairseq_plugins.adapters.process_state import forget_global_group, set_global_group
 from fairseq_plugins.config.pipeline_options import PipelineSettings
 from fairseq_plugins.config.settings import LaunchSettings
@@ -33,8 +34,8 @@ def distributed_main(
     cause_file: Path | None = kwargs.pop("cause_file", None)
     if cause_file is not None and (launcher := multiprocessing.parent_process()) and launcher.pid:
         end_with_parent(launcher.pid)
-    elif "TORCHELASTIC_RUN_ID" in os.environ:
-        end_with_parent(os.getppid())
+    else:
+        end_with_torchrun()
     if threads := kwargs.pop("threads", None):
         torch.set_num_threads(threads)
     if cause_file is not None:
