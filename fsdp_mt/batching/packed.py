@@ -45,10 +45,11 @@ class PackedBatch:
         """With several sentences in a row. Batches of one `row_shape` have the same `shapes`."""
         grids, lengths = (source.numpy(), target.numpy()), _lengths(source, target, pad)
         placement = rows.place(lengths, usual)
+        sides = zip(_SIDES, grids, lengths, placement.starts, strict=True)
         tensors = {
             f"{side}_{name}": torch.from_numpy(array)
-            for number, side in enumerate(_SIDES)
-            for name, array in _describe_rows(grids[number], pad, placement, number).items()
+            for side, grid, sizes, starts in sides
+            for name, array in _describe_rows(grid, pad, sizes, starts, placement).items()
         }
         del tensors["source_origins"]
         return cls._join(tensors, target.shape, lengths, placement.shape)
@@ -139,14 +140,12 @@ def _describe_padded(grid: Tensor, pad: int, device: torch.device) -> dict[str, 
 
 
 def _describe_rows(
-    grid: np.ndarray, pad: int, placement: rows.Placement, side: int
+    grid: np.ndarray, pad: int, sizes: np.ndarray, starts: np.ndarray, placement: rows.Placement
 ) -> dict[str, np.ndarray]:
     """`origins` are the tokens' places in the flattened `grid`. Gaps point just past its end."""
-    is_token = grid != pad
-    origins = np.flatnonzero(is_token)
-    sentences = origins // grid.shape[1]
-    steps = is_token.cumsum(axis=1).ravel()[origins] - 1
-    places = placement.starts[side][sentences] + steps
+    origins = np.flatnonzero(grid != pad)
+    steps = np.arange(len(origins)) - (sizes.cumsum() - sizes).repeat(sizes)
+    places = starts.repeat(sizes) + steps
 
     def in_rows(values: np.ndarray, fill: int) -> np.ndarray:
         filled = np.full(math.prod(placement.shape), fill, np.int64)
@@ -156,6 +155,6 @@ def _describe_rows(
     return {
         "tokens": in_rows(grid.ravel()[origins], pad),
         "positions": in_rows(pad + 1 + steps, pad),
-        "segments": in_rows(placement.segments[sentences], 0).reshape(placement.shape),
+        "segments": in_rows(placement.segments.repeat(sizes), 0).reshape(placement.shape),
         "origins": in_rows(origins, grid.size),
     }

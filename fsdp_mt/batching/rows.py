@@ -41,23 +41,26 @@ def _wider(shape: Shape) -> Shape:
 
 def _deal(lengths: np.ndarray, shape: Shape) -> Placement | None:
     """In each round, the longest pairs that are left go to the emptiest rows, one to a row."""
-    used = np.zeros((2, shape.rows), np.int64)
-    counts = np.zeros(shape.rows, np.int64)
-    placement = Placement(shape, np.empty_like(lengths), np.empty_like(lengths[0]))
-    left = np.argsort(-lengths.max(axis=0), kind="stable")
+    # One array for each side, as numpy indexes a vector several times as fast as a matrix.
+    sources, targets = lengths
+    source_used, target_used, counts = np.zeros((3, shape.rows), np.int64)
+    left, rounds = np.argsort(-np.maximum(sources, targets), kind="stable"), []
     while len(left):
-        pairs = left[: shape.rows]
-        rows = np.argsort(used.max(axis=0), kind="stable")[: len(pairs)]
-        fits = (used[:, rows] + lengths[:, pairs] <= shape.width).all(axis=0)
-        if not fits.any():
+        pairs, left = left[: shape.rows], left[shape.rows :]
+        rows = np.maximum(source_used, target_used).argsort(kind="stable")[: len(pairs)]
+        ends = source_used[rows] + sources[pairs], target_used[rows] + targets[pairs]
+        fits = np.maximum(*ends) <= shape.width
+        if not (fitting := np.count_nonzero(fits)):
             return None
-        left = np.concatenate([pairs[~fits], left[shape.rows :]])
-        pairs, rows = pairs[fits], rows[fits]
-        placement.starts[:, pairs] = rows * shape.width + used[:, rows]
-        used[:, rows] += lengths[:, pairs]
-        counts[rows] += 1
-        placement.segments[pairs] = counts[rows]
-    return placement
+        if fitting < len(pairs):
+            left = np.concatenate([pairs[~fits], left])
+            pairs, rows, ends = pairs[fits], rows[fits], (ends[0][fits], ends[1][fits])
+        source_used[rows], target_used[rows] = ends
+        counts[rows] = segments = counts[rows] + 1
+        rounds.append((pairs, rows, segments, *ends))
+    dealt = np.concatenate(rounds, axis=1)  # (5, pairs)
+    dealt = dealt.take(dealt[0].argsort(), axis=1)
+    return Placement(shape, dealt[1] * shape.width + dealt[3:] - lengths, dealt[2])
 
 
 def _first_fit(lengths: np.ndarray, shape: Shape) -> Placement | None:

@@ -23,8 +23,12 @@ class TrainingStream(FairseqDataset):
     epoch_size: int | None  # in pairs
 
     def __len__(self) -> int:
+        return self.epoch_size or self._pairs
+
+    @functools.cached_property
+    def _pairs(self) -> int:
         sizes = np.array([source.size for source in self.collate.sources])
-        return self.epoch_size or int(sizes[self.schedule.is_read].sum())
+        return int(sizes[self.schedule.is_read].sum())
 
 
 class ValidationSet(FairseqDataset):
