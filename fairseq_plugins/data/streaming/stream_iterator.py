@@ -137,12 +137,17 @@ class StreamIterator(EpochBatchIterating):
     def _next(self) -> Any:
         if self._fetch is None:
             self._fetch = self._start()
-        while len(self._fetched) <= self.serving.buffer_size:
-            self._fetch()
-        sample, position = self._fetched.popleft().result()
-        if isinstance(sample, Exception):
+        try:
+            while len(self._fetched) <= self.serving.buffer_size:
+                self._fetch()
+            sample, position = self._fetched.popleft().result()
+            if isinstance(sample, Exception):
+                raise sample
+        except BaseException:
+            # torch reports a dead worker at any line. If that is as the thread starts, Python
+            # would not tell the thread to end, and yet wait for it at the exit.
             self.close()
-            raise sample
+            raise
         self._position = position
         return sample
 

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -218,6 +219,26 @@ def test_an_error_in_a_worker_keeps_its_message(data, tmp_path):
     text.write_bytes(bytes(text.stat().st_size))
     with pytest.raises(DataError, match=r"^A source doesn't end in EOS"):
         batches_of(iterator, 1)
+
+
+def test_an_error_as_the_thread_starts_leaves_none_that_would_block_the_exit(data, monkeypatch):
+    """torch reports a dead worker from a signal handler, and so at any line."""
+    start, started = threading.Thread.start, []
+
+    def start_and_fail(thread):
+        thread.daemon = True  # so that pytest can exit if this fails
+        start(thread)
+        started.append(thread)
+        raise RuntimeError("DataLoader worker (pid 1) is killed")
+
+    iterator = iterator_of(task_of(data))
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_and_fail)
+        with pytest.raises(RuntimeError, match="is killed"):
+            batches_of(iterator, 1)
+    (thread,) = started
+    thread.join(20)
+    assert not thread.is_alive()
 
 
 def test_a_batch_may_have_only_empty_sources(tmp_path):
