@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import multiprocessing
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from fairseq import utils
 from fairseq.distributed import utils as stock
 from omegaconf import DictConfig
+from torch.multiprocessing.reductions import rebuild_storage_fd
 
 from _fsdp_mt_hook.torchrun import end_with_torchrun
 from fairseq_plugins.adapters.process_state import forget_global_group, set_global_group
@@ -32,7 +34,8 @@ def distributed_main(
 ) -> None:
     """A rank's whole life. Unpickling this function is what loads the plugin in a spawned rank."""
     cause_file: Path | None = kwargs.pop("cause_file", None)
-    if cause_file is not None and (launcher := multiprocessing.parent_process()) and launcher.pid:
+    launcher = multiprocessing.parent_process() if cause_file is not None else None
+    if launcher and launcher.pid:
         end_with_parent(launcher.pid)
     else:
         end_with_torchrun()
@@ -76,6 +79,8 @@ def distributed_main(
         with contextlib.suppress(FileExistsError), cause_file.open("x", encoding="utf-8") as file:
             file.write(message)
         sys.exit(1)
+    if launcher:  # which hears Ctrl-C too. Here it would now only print a traceback
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     if dist.is_initialized():
         forget_global_group()
         dist.destroy_process_group()
@@ -141,9 +146,18 @@ def _explain(error: Exception, rank: int, timeout: float) -> str:
         return (
             f"fsdp-mt: Rank {rank} lost its connection to a rank that has died. See that one's log."
         )
-    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+    if sign := _sign_of_a_dead_worker(error):
         return (
-            f"fsdp-mt: Rank {rank} has lost a data worker. {str(error).strip().rstrip('.')}. The "
-            "system kills a worker when memory runs out, and a lower --num-workers takes less."
+            f"fsdp-mt: Rank {rank} has lost a data worker. {sign}. The system kills a worker when "
+            "memory runs out, and a lower --num-workers takes less."
         )
     return f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+
+
+def _sign_of_a_dead_worker(error: Exception) -> str | None:
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+        return str(error).strip().rstrip(".")
+    functions = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    if isinstance(error, ConnectionError | EOFError) and rebuild_storage_fd.__code__ in functions:
+        return "It ended as it handed over a batch"
+    return None

@@ -48,6 +48,7 @@ def run_training(
         if is_first := cfg.distributed_training.distributed_rank == 0:
             warn_if_too_large(cfg)
         stack.enter_context(signals.caught())
+        stack.enter_context(_collecting_afterwards())
         if settings.sharding and settings.sharding.on_gpu and settings.sharding.offloads:
             stack.enter_context(share_of_cores(settings.data.num_workers))
         if settings.step.deterministic:
@@ -67,7 +68,6 @@ def run_training(
             cfg = config_with(cfg, changes)
         with contextlib.suppress(signals.Stop), announcing_the_end():
             main(cfg, **kwargs)
-    gc.collect()  # a trainer and its parts refer to each other, and hold the model's memory
 
 
 def run_stock_training(
@@ -75,8 +75,15 @@ def run_stock_training(
 ) -> None:
     """The same for a run on fairseq's own trainer."""
     cfg = _with_hydras_logging_done(cfg)
-    with _own_save_dir(cfg, CheckpointSettings.read(cfg.checkpoint), record):
+    settings = CheckpointSettings.read(cfg.checkpoint)
+    with _own_save_dir(cfg, settings, record), _collecting_afterwards():
         main(cfg, **kwargs)
+
+
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """A trainer and its parts refer to each other, and hold the model's memory and the workers."""
+    yield
     gc.collect()
 
 
