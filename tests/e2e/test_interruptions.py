@@ -65,7 +65,9 @@ def strike(job, drawn):
     number = signal.SIGKILL if drawn.blow == "kill" else signal.SIGINT
     if drawn.victim == "worker":
         job.wait_for(job.workers)
+        deadline = time.monotonic() + 180
         while job.pid in job.processes():  # a worker that has served its epoch is not missed
+            assert time.monotonic() < deadline, job.log()
             jobs.send(number, job.workers()[drawn.index :][:1])
             time.sleep(0.5)
     elif drawn.victim == "rank":
@@ -134,8 +136,10 @@ def test_an_interrupted_job_leaves_nothing_in_the_way_and_resumes(
 
     end = next(n for n in itertools.count(4, 4) if n > taken)
     reference, expected = unbroken(drawn.loader, end)
+    # A kill between the renames of the first save leaves it only under its other names.
+    lacks_last = saved > 0 and not (folder / "checkpoint_last.pt").exists()
     resumed, warnings = ranks(2).run(train_and_listen, f"{command} --max-update {end}")[0]
-    assert not warnings
+    assert ["_last.pt is missing" in x for x in warnings.splitlines()] == [True] * lacks_last
     assert job.updates() == expected[first:taken]
     assert resumed == expected[-len(resumed) :]
     assert len(resumed) <= end - saved + 2, "checkpoint_last.pt is the last to be renamed"
