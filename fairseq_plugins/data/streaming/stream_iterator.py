@@ -137,17 +137,12 @@ class StreamIterator(EpochBatchIterating):
     def _next(self) -> Any:
         if self._fetch is None:
             self._fetch = self._start()
-        try:
-            while len(self._fetched) <= self.serving.buffer_size:
-                self._fetch()
-            sample, position = self._fetched.popleft().result()
-            if isinstance(sample, Exception):
-                raise sample
-        except BaseException:
-            # torch reports a dead worker at any line. If that is as the thread starts, Python
-            # would not tell the thread to end, and yet wait for it at the exit.
+        while len(self._fetched) <= self.serving.buffer_size:
+            self._fetch()
+        sample, position = self._fetched.popleft().result()
+        if isinstance(sample, Exception):
             self.close()
-            raise
+            raise sample
         self._position = position
         return sample
 
@@ -163,11 +158,14 @@ class StreamIterator(EpochBatchIterating):
             pin_memory=on_gpu,
             generator=torch.Generator(),  # or else it draws from the global one
         )
-        self._running.callback(end_workers_of, batches := iter(loader))
-        samples = zip(batches, iter(positions.popleft, None), strict=False)
         # One thread keeps the order, and takes the planning off the thread that trains.
         device = torch.cuda.current_device() if on_gpu else -1
         thread = ThreadPoolExecutor(1, "stream", torch.cuda.set_device, (device,))
+        # It starts before the workers. torch reports a dead one at any line, and a thread whose
+        # start that interrupts is never told to end, so the process could not exit.
+        thread.submit(lambda: None).result()
+        self._running.callback(end_workers_of, batches := iter(loader))
+        samples = zip(batches, iter(positions.popleft, None), strict=False)
         self._running.callback(thread.shutdown, cancel_futures=True)
         return lambda: self._fetched.append(thread.submit(next, samples))
 

@@ -221,24 +221,18 @@ def test_an_error_in_a_worker_keeps_its_message(data, tmp_path):
         batches_of(iterator, 1)
 
 
-def test_an_error_as_the_thread_starts_leaves_none_that_would_block_the_exit(data, monkeypatch):
-    """torch reports a dead worker from a signal handler, and so at any line."""
-    start, started = threading.Thread.start, []
+def test_the_thread_starts_before_any_worker_whose_death_could_interrupt_that(data, monkeypatch):
+    start, before, workers = threading.Thread.start, set(multiprocessing.active_children()), []
 
-    def start_and_fail(thread):
-        thread.daemon = True  # so that pytest can exit if this fails
+    def count_and_start(thread):
+        if thread.name.startswith("stream"):
+            workers.append(len(set(multiprocessing.active_children()) - before))
         start(thread)
-        started.append(thread)
-        raise RuntimeError("DataLoader worker (pid 1) is killed")
 
-    iterator = iterator_of(task_of(data))
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", start_and_fail)
-        with pytest.raises(RuntimeError, match="is killed"):
-            batches_of(iterator, 1)
-    (thread,) = started
-    thread.join(20)
-    assert not thread.is_alive()
+    monkeypatch.setattr(threading.Thread, "start", count_and_start)
+    batches_of(iterator := iterator_of(task_of(data), num_workers=1), 1)
+    iterator.close()
+    assert workers == [0]
 
 
 def test_a_batch_may_have_only_empty_sources(tmp_path):
